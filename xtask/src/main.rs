@@ -1,0 +1,44 @@
+//! Every build, test and benchmark chore, run as `cargo xtask CHORE`.
+
+mod bench;
+mod compare;
+mod dist;
+mod gpu_bundle;
+mod ptx;
+mod shell;
+mod sim;
+mod test;
+mod tools;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(name = "cargo xtask", bin_name = "cargo xtask")]
+enum Chore {
+    /// Build, then run a checked all-reduce sweep on this machine's GPUs, else its cores
+    Bench(bench::Args),
+    /// Install what the tests need, then run format, clippy and all tests
+    Test(test::Args),
+    /// Make a release build in dist/
+    Dist(dist::Args),
+    /// Run a command with simulated GPUs behind libcuda.so.1
+    Sim(sim::Args),
+    /// Write dist/gpu-bundle/, the checks and benchmarks to carry to a real GPU
+    GpuBundle(gpu_bundle::Args),
+    /// Compile the CUDA kernels to the committed PTX
+    Ptx(ptx::Args),
+    /// Time Ferrule beside its peers, interleaved in one run
+    Compare(compare::Args),
+}
+
+fn main() -> anyhow::Result<()> {
+    match Chore::parse() {
+        Chore::Bench(args) => bench::run(args),
+        Chore::Test(args) => test::run(args),
+        Chore::Dist(args) => dist::run(args),
+        Chore::Sim(args) => sim::run(args),
+        Chore::GpuBundle(args) => gpu_bundle::run(args),
+        Chore::Ptx(args) => ptx::run(args),
+        Chore::Compare(args) => compare::run(args),
+    }
+}
