@@ -1,0 +1,121 @@
+//! Every setting. `ferrule env` and the manual's settings page are made from this table.
+
+use super::lists::{self, Masks};
+use super::values::*;
+use super::{Setting, Variables};
+use crate::log::Level;
+use std::time::Duration;
+
+macro_rules! settings {
+    ($($name:literal $field:ident: $Type:ty = $default:literal, $parse:expr, $allowed:expr,
+       $meaning:literal;)*) => {
+        /// The value of every setting.
+        #[derive(Clone, Debug)]
+        pub struct Settings {
+            $(#[doc = concat!("`", $name, "`. ", $meaning)] pub $field: $Type,)*
+            pub(super) variables: Variables,
+        }
+
+        impl Settings {
+            pub(super) fn blank() -> Self {
+                Self { $($field: Default::default(),)* variables: Variables::default() }
+            }
+        }
+
+        /// Every setting that Ferrule acts on.
+        pub static TABLE: &[Setting] = &[$(Setting {
+            name: $name,
+            default: $default,
+            allowed: $allowed,
+            meaning: $meaning,
+            apply: |settings, text| {
+                settings.$field = $parse(text)?.into();
+                Some(())
+            },
+        },)*];
+    };
+}
+
+const FLAG: &str = "0 or 1";
+const PATH: &str = "a path";
+const CHANNELS: &str = "a positive integer; more than 32 counts as 32";
+const PATH_LEVEL: &str = "LOC, NVL, NVB, C2C, PIX, PXB, P2C, PXN, PHB, SYS, or a number";
+
+settings! {
+    "FERRULE_DEVICE" device: DeviceKind = "auto", device_kind, "auto, host or cuda",
+        "Where a communicator's buffers live. `auto` means the GPU if there is one.";
+    "FERRULE_DETERMINISTIC" deterministic: bool = "0", strict_flag, FLAG,
+        "1 makes a result's bits depend only on the inputs and the rank order.";
+    "FERRULE_EXIT_ON_ERROR" exit_on_error: bool = "0", strict_flag, FLAG,
+        "1 makes a failed communicator end the process, for programs that never ask for errors.";
+    "FERRULE_CUDA_DRIVER" cuda_driver: Option<String> = "", text, PATH,
+        "The CUDA driver library to load in place of `libcuda.so.1`.";
+    "NCCL_CONF_FILE" conf_file: Option<String> = "", text, PATH,
+        "The file of settings to read in place of `~/.nccl.conf`.";
+    "NCCL_TIMEOUT" timeout: Option<Duration> = "", seconds, "seconds, or 0 for no limit",
+        "How long init or a started operation may go without progress. Unset, init gets 1800 s \
+         and operations only warn.";
+
+    "NCCL_ALGO" algorithms: Masks = "Auto", lists::parse_algorithms, lists::ALGORITHMS,
+        "The algorithms that may be chosen. `Direct` is `OneShot,TwoShot`.";
+    "NCCL_PROTO" protocols: Masks = "Auto", lists::parse_protocols, lists::PROTOCOLS,
+        "The protocols that may be chosen.";
+    "NCCL_BUFFSIZE" buffer_bytes: Option<u64> = "", buffer_size, "4096 to 1073741824 bytes",
+        "The size of each direction of a connection, which bounds the size of a slice.";
+    "NCCL_MIN_NCHANNELS" min_channels: Option<u32> = "", channels, CHANNELS,
+        "The fewest channels that a collective uses.";
+    "NCCL_MAX_NCHANNELS" max_channels: Option<u32> = "", channels, CHANNELS,
+        "The most channels that a collective uses.";
+    "NCCL_MIN_CTAS" min_ctas: Option<u32> = "", channels, CHANNELS,
+        "As `NCCL_MIN_NCHANNELS`; overrides a config's `minCTAs`.";
+    "NCCL_MAX_CTAS" max_ctas: Option<u32> = "", channels, CHANNELS,
+        "As `NCCL_MAX_NCHANNELS`; overrides a config's `maxCTAs`.";
+    "NCCL_COMM_BLOCKING" blocking: Option<bool> = "", flag, FLAG,
+        "Overrides a config's `blocking`.";
+
+    "NCCL_HOSTID" host_id: Option<String> = "", text, "any text",
+        "This host's identity. Ranks with different values talk over the network.";
+    "NCCL_P2P_DISABLE" p2p_disable: bool = "0", flag, FLAG,
+        "1 stops ranks from reaching into each other's memory, on GPUs and on the host.";
+    "NCCL_SHM_DISABLE" shm_disable: bool = "0", flag, FLAG,
+        "1 turns off shared-memory connections.";
+    "NCCL_NET" net: Option<String> = "", text, "a back end's name, such as Socket",
+        "The network back end that must be used; overrides a config's `netName`.";
+    "NCCL_NET_PLUGIN" net_plugin: Option<String> = "", text, "none, or a list of paths or names",
+        "Network plugins to try. The name `x` stands for `libnccl-net-x.so`.";
+    "NCCL_SOCKET_IFNAME" socket_interfaces: Option<String> = "", text,
+        "a list of name prefixes or subnets; a leading ^ excludes, a leading = matches exactly",
+        "The interfaces for start-up and for TCP.";
+    "NCCL_SOCKET_FAMILY" socket_family: Option<String> = "", socket_family, "AF_INET or AF_INET6",
+        "Use only IPv4 or only IPv6.";
+    "NCCL_SOCKET_NTHREADS" socket_threads: Option<u64> = "", count, "a positive integer",
+        "Threads for each TCP connection. Unset, the calling thread moves the data.";
+    "NCCL_NSOCKS_PERTHREAD" sockets_per_thread: Option<u64> = "", count, "a positive integer",
+        "Sockets for each of those threads.";
+    "FERRULE_PORT_RANGE" port_range: Option<(u16, u16)> = "", port_range,
+        "LOW-HIGH, within 1-65535", "Every port that Ferrule listens on.";
+    "FERRULE_NET_SPEED" net_speed: Option<u64> = "", count, "a positive number of Mb/s",
+        "The network's speed, where an interface reports it wrongly.";
+
+    "NCCL_TOPO_FILE" topology_file: Option<String> = "", text, PATH,
+        "A description of the machine, laid over what is probed.";
+    "NCCL_TOPO_DUMP_FILE" topology_dump_file: Option<String> = "", text, PATH,
+        "Where rank 0 writes the machine's description.";
+    "NCCL_GRAPH_FILE" graph_file: Option<String> = "", text, PATH,
+        "Channels to use in place of the search.";
+    "NCCL_GRAPH_DUMP_FILE" graph_dump_file: Option<String> = "", text, PATH,
+        "Where rank 0 writes the channels that it found.";
+    "NCCL_P2P_LEVEL" p2p_level: Option<String> = "", path_level, PATH_LEVEL,
+        "The longest path over which GPUs use P2P.";
+    "NCCL_NET_GDR_LEVEL" gdr_level: Option<String> = "", path_level, PATH_LEVEL,
+        "The longest path between a GPU and a NIC that the plan treats as GPUDirect.";
+    "NCCL_PXN_DISABLE" pxn_disable: bool = "0", flag, FLAG,
+        "1 stops the plan from reaching a NIC through another GPU.";
+
+    "NCCL_DEBUG" debug: Option<Level> = "", Level::from_name, "NONE, VERSION, WARN, INFO or TRACE",
+        "How much is logged. Unset, errors and warnings are printed.";
+    "NCCL_DEBUG_SUBSYS" debug_subsystems: u32 = "INIT,BOOTSTRAP,ENV", lists::parse_subsystems,
+        lists::SUBSYSTEMS, "The parts that log at `INFO`.";
+    "NCCL_DEBUG_FILE" debug_file: Option<String> = "", text, PATH,
+        "Where the log goes. `%h` stands for the host and `%p` for the process id.";
+}
