@@ -1,8 +1,104 @@
-//! `cargo xtask test`.
+//! `cargo xtask test`: every check that CI makes, cheapest first.
+
+mod install;
+mod rows;
+
+use crate::dist::{self, locked};
+use crate::shell::{self, cargo};
+use anyhow::{Context, Result};
+use std::process::Command;
+use std::time::{Duration, Instant};
 
 #[derive(clap::Args)]
-pub(crate) struct Args {}
+pub(crate) struct Args {
+    /// Install nothing, and leave out the checks that need something installed
+    #[arg(long, conflicts_with = "slow")]
+    quick: bool,
+    /// Also run the slow tests, those marked #[ignore]
+    #[arg(long)]
+    slow: bool,
+}
 
-pub(crate) fn run(_: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this chore is not built yet")
+pub(crate) fn run(args: Args) -> Result<()> {
+    let mut stages = Stages::default();
+    let outcome = if args.quick { quick(&mut stages) } else { full(&mut stages, args.slow) };
+    stages.summarise();
+    outcome
+}
+
+fn quick(stages: &mut Stages) -> Result<()> {
+    lint_rust(stages)?;
+    stages.run("dist", dist::build)?;
+    // Without CI, tests that need something installed skip rather than fail.
+    stages.run("tests", || shell::run(cargo_test().env_remove("CI")))
+}
+
+fn full(stages: &mut Stages, slow: bool) -> Result<()> {
+    let tools = stages.run("install", install::everything)?;
+    let linter = |name| {
+        let mut command = Command::new("python3");
+        command.args(["-m", name]).env("PYTHONPATH", &tools.linters).current_dir(shell::root());
+        command
+    };
+    stages.run("ruff", || {
+        shell::run(linter("ruff").arg("check"))?;
+        shell::run(linter("ruff").args(["format", "--check"]))
+    })?;
+    stages.run("mypy", || shell::run(&mut linter("mypy")))?;
+    lint_rust(stages)?;
+    stages.run("dist", dist::build)?;
+
+    let tests = || {
+        let mut command = cargo_test();
+        command.env("FERRULE_TEST_NVIDIA", &tools.nvidia);
+        command.env("FERRULE_TEST_CLIENTS", &tools.clients);
+        command
+    };
+    stages.run("build tests", || shell::run(tests().arg("--no-run")))?;
+    stages.run("tests", || shell::run(&mut tests()))?;
+    if slow {
+        stages.run("slow tests", || shell::run(tests().args(["--tests", "--", "--ignored"])))?;
+    }
+    Ok(())
+}
+
+fn lint_rust(stages: &mut Stages) -> Result<()> {
+    stages.run("rustfmt", || shell::run(cargo().args(["fmt", "--all", "--check"])))?;
+    stages.run("crate rows", rows::check)?;
+    stages.run("clippy", || {
+        let clippy = ["clippy", "--workspace", "--all-targets"];
+        shell::run(cargo().args(clippy).args(locked()).args(["--", "--deny", "warnings"]))
+    })
+}
+
+/// All tests and doctests, kept off the machine's real networks.
+fn cargo_test() -> Command {
+    let mut command = cargo();
+    command.args(["test", "--workspace", "--no-fail-fast"]).args(locked());
+    command.env("NCCL_SOCKET_IFNAME", "lo");
+    command
+}
+
+/// The stages so far, each with its time and whether it passed.
+#[derive(Default)]
+struct Stages(Vec<(&'static str, Duration, bool)>);
+
+impl Stages {
+    fn run<T>(&mut self, name: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        eprintln!("==> {name}");
+        let start = Instant::now();
+        let outcome = work();
+        self.0.push((name, start.elapsed(), outcome.is_ok()));
+        outcome.with_context(|| format!("{name} failed"))
+    }
+
+    fn summarise(&self) {
+        eprintln!();
+        for (name, time, passed) in &self.0 {
+            let verdict = if *passed { "ok" } else { "FAILED" };
+            eprintln!("{name:<24}{:>7.1} s  {verdict}", time.as_secs_f64());
+        }
+        let total: Duration = self.0.iter().map(|(_, time, _)| time).sum();
+        eprintln!("{:<24}{:>7.1} s", "total", total.as_secs_f64());
+    }
 }
