@@ -79,6 +79,12 @@ settings! {
         "1 stops ranks from reaching into each other's memory, on GPUs and on the host.";
     "NCCL_SHM_DISABLE" shm_disable: bool = "0", flag, FLAG,
         "1 turns off shared-memory connections.";
+    "NCCL_CUMEM_ENABLE" cumem_enable: bool = "1", flag, FLAG,
+        "0 shares GPU memory between processes by legacy IPC handles only.";
+    "NCCL_GRAPH_MIXING_SUPPORT" graph_mixing: bool = "1", flag, FLAG,
+        "0 drops the ordering between captured and uncaptured calls on one communicator.";
+    "NCCL_NTHREADS" block_threads: Option<u64> = "", count, "a positive integer",
+        "Threads in each block of a GPU kernel.";
     "NCCL_NET" net: Option<String> = "", text, "a back end's name, such as Socket",
         "The network back end that must be used; overrides a config's `netName`.";
     "NCCL_NET_PLUGIN" net_plugin: Option<String> = "", text, "none, or a list of paths or names",
