@@ -6,9 +6,26 @@ use anyhow::{Context, Result, ensure};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 use std::{env, fs, thread};
 
 pub(super) const RUN_LIMIT_SECONDS: u32 = 120;
+
+/// Words that run a command in a network of its own, with only `lo`, where the system allows that.
+/// Settings keep all data on `lo` anyway, but Open MPI's launcher listens on any other interface.
+static ISOLATION: LazyLock<&[&str]> = LazyLock::new(|| {
+    const WORDS: &[&str] = &[
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        r#"ip link set lo up && exec "$@""#,
+        "sh",
+    ];
+    let trial = Command::new(WORDS[0]).args(&WORDS[1..]).arg("true").output();
+    if trial.is_ok_and(|trial| trial.status.success()) { WORDS } else { &[] }
+});
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(super) enum Peer {
@@ -36,7 +53,11 @@ impl Contender {
     pub(super) fn command(&self) -> Command {
         let mut command = Command::new("timeout");
         command.args(["--foreground", "--kill-after=5", &RUN_LIMIT_SECONDS.to_string()]);
-        command.args(&self.words).envs(self.settings.iter().copied()).stdin(Stdio::null());
+        command
+            .args(*ISOLATION)
+            .args(&self.words)
+            .envs(self.settings.iter().copied())
+            .stdin(Stdio::null());
         command
     }
 }
@@ -97,11 +118,9 @@ impl Peer {
         let tcp = args.transport == Transport::Tcp;
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let mut settings = vec![
-            // Containers often have no other user.
+            // We are root in our own namespace, and often in containers.
             ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
             ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
-            ("OMPI_MCA_oob_tcp_if_include", "lo"),
-            ("PRTE_MCA_oob_tcp_if_include", "lo"),
             ("OMPI_MCA_btl_tcp_if_include", "lo"),
             ("OMPI_MCA_btl", if tcp { "self,tcp" } else { "self,vader" }),
             ("OMPI_MCA_pml", if self == Self::Openmpi { "ob1" } else { "ucx" }),
@@ -134,7 +153,8 @@ fn mpich_settings(args: &Args) -> Vec<(&'static str, &'static str)> {
     let mut settings = vec![("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")];
     settings.extend(ucx_settings(args));
     if args.transport == Transport::Tcp {
-        settings.push(("MPIR_CVAR_NOLOCAL", "1"));
+        // The UCX that it comes with finds no route over the loopback interface.
+        settings.extend([("MPIR_CVAR_NOLOCAL", "1"), ("MPIR_CVAR_CH4_NETMOD", "ofi")]);
     }
     settings
 }
