@@ -1,0 +1,169 @@
+//! What each algorithm asks of the ranks and the links, whatever their speed.
+
+use super::Machine;
+use ferrule_base::{Algorithm, Collective};
+
+/// Amounts of data are in units of the call's bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Load {
+    /// The longest chain of slices that wait for one another in a round.
+    pub(super) hops: f32,
+    /// Those of them that go between hosts.
+    pub(super) far_hops: f32,
+    /// Whether a round starts before the last has ended.
+    pub(super) pipelined: bool,
+    /// What all the rounds of all the channels put into one of a round's fullest slices.
+    pub(super) sliced: f32,
+    /// The most blocks in a slice.
+    pub(super) span: u32,
+    /// The most sources, or sinks, in a step.
+    pub(super) width: u32,
+    /// The slices that the busiest rank sends, or receives, in a round of a channel.
+    pub(super) slices: f32,
+    /// What it sends, or receives.
+    pub(super) moved: f32,
+    /// The share of both that goes between hosts.
+    pub(super) far_share: f32,
+    /// What an average rank does, as a share of what the busiest does.
+    pub(super) mean_share: f32,
+    /// What it reads and writes in its own memory.
+    pub(super) local: f32,
+    /// What the busiest host sends, or receives.
+    pub(super) crossing: f32,
+}
+
+impl Load {
+    /// `paired` says that there are channels for both trees. The algorithm must exist.
+    pub(super) fn of(
+        machine: &Machine,
+        collective: Collective,
+        algorithm: Algorithm,
+        paired: bool,
+    ) -> Self {
+        let n = machine.ranks as f32;
+        let hosts = machine.hosts as f32;
+        let far = f32::from(machine.hosts > 1);
+        let per_rank = collective.input_is_per_rank() || collective.output_is_per_rank();
+        let single = Self {
+            hops: 1.0,
+            far_hops: far,
+            pipelined: true,
+            sliced: 1.0,
+            span: 1,
+            width: 2,
+            slices: 1.0,
+            moved: 1.0,
+            far_share: far,
+            mean_share: 1.0,
+            local: if per_rank { n + 1.0 } else { 2.0 },
+            crossing: far,
+        };
+        match algorithm {
+            _ if machine.ranks == 1 => Self { hops: 0.0, slices: 0.0, moved: 0.0, ..single },
+            _ if collective == Collective::SendRecv => single,
+            Algorithm::Ring => ring(single, collective, n, hosts),
+            Algorithm::Tree => tree(single, collective, machine, paired),
+            Algorithm::Pat => pat(single, machine),
+            Algorithm::OneShot | Algorithm::TwoShot => {
+                direct(single, collective, algorithm, machine)
+            }
+        }
+    }
+}
+
+fn ring(single: Load, collective: Collective, n: f32, hosts: f32) -> Load {
+    if collective.is_rooted() {
+        return Load { hops: n - 1.0, far_hops: hosts - 1.0, ..single };
+    }
+    let (laps, sliced) =
+        if collective == Collective::AllReduce { (2.0, 1.0 / n) } else { (1.0, 1.0) };
+    let hops = laps * (n - 1.0);
+    Load {
+        hops,
+        far_hops: single.far_hops * laps * hosts.min(n - 1.0),
+        pipelined: false,
+        sliced,
+        slices: hops,
+        moved: hops * sliced,
+        crossing: single.crossing * hops * sliced,
+        ..single
+    }
+}
+
+fn tree(single: Load, collective: Collective, machine: &Machine, paired: bool) -> Load {
+    let Machine { ranks, hosts, .. } = *machine;
+    let groups = if hosts == 1 { ranks } else { hosts };
+    let (height, chain) = (groups.ilog2() as f32, (ranks.div_ceil(groups) - 1) as f32);
+    // The neighbours of the busiest group, on average over the trees in use.
+    let neighbours = (groups - 1).min(3) as f32;
+    let neighbours = if paired { (neighbours + 1.0) / 2.0 } else { neighbours };
+    let (between, far_hops, chains) = match collective {
+        Collective::AllReduce => (neighbours, 2.0 * height, 2.0),
+        // The root is anywhere, and may have no parent to spare it a child.
+        _ => ((neighbours - 0.5).max(1.0), (2.0 * height).min(groups as f32 - 1.0), 1.5),
+    };
+    let moved = between + chain.min(1.0);
+    let mean = if collective == Collective::AllReduce { 2.0 } else { 1.0 };
+    Load {
+        hops: far_hops + chains * chain,
+        far_hops: single.far_hops * far_hops,
+        width: ranks.min(4),
+        slices: moved,
+        moved,
+        far_share: single.far_share * between / moved,
+        mean_share: (mean / moved).min(1.0),
+        crossing: single.crossing * between,
+        ..single
+    }
+}
+
+fn pat(single: Load, machine: &Machine) -> Load {
+    let n = machine.ranks as f32;
+    let hops = machine.ranks.next_power_of_two().ilog2() as f32;
+    let span = machine.ranks / 2;
+    Load {
+        hops,
+        far_hops: single.far_hops * hops,
+        pipelined: false,
+        sliced: span as f32,
+        span,
+        slices: hops,
+        moved: n - 1.0,
+        // What is passed on is first written down, then read again.
+        local: single.local + n - 2.0,
+        crossing: single.crossing * (n - 1.0) * n / machine.hosts as f32,
+        ..single
+    }
+}
+
+fn direct(single: Load, collective: Collective, algorithm: Algorithm, machine: &Machine) -> Load {
+    use Collective::{AllReduce, AllToAll, Broadcast, Gather, Reduce, Scatter};
+    let n = machine.ranks as f32;
+    let neighbours = n / machine.hosts as f32;
+    let far_share = (n - neighbours) / (n - 1.0);
+    let (hops, slices, sliced) = match (algorithm, collective) {
+        (Algorithm::TwoShot, Broadcast) => (2.0, n - 1.0, 1.0 / (n - 1.0)),
+        (Algorithm::TwoShot, _) => (2.0, 2.0 * (n - 1.0), 1.0 / n),
+        _ => (1.0, n - 1.0, 1.0),
+    };
+    let moved = slices * sliced;
+    let only_the_root_is_busy = algorithm == Algorithm::OneShot && collective.is_rooted();
+    Load {
+        hops,
+        far_hops: single.far_hops * hops,
+        pipelined: only_the_root_is_busy,
+        sliced,
+        width: if matches!(collective, AllToAll | Gather | Scatter) { 1 } else { machine.ranks },
+        slices,
+        moved,
+        far_share,
+        mean_share: match collective {
+            _ if only_the_root_is_busy => 1.0 / (n - 1.0),
+            Reduce => n / (2.0 * (n - 1.0)),
+            _ => 1.0,
+        },
+        local: single.local + f32::from((algorithm, collective) == (Algorithm::OneShot, AllReduce)),
+        crossing: moved * far_share * if only_the_root_is_busy { 1.0 } else { neighbours },
+        ..single
+    }
+}

@@ -1,0 +1,77 @@
+//! The cost model's constants. Times are in microseconds, and rates in GB/s.
+
+use ferrule_base::Protocol;
+
+/// The constants of one kind of rank.
+#[derive(Debug)]
+pub(super) struct Tuning {
+    /// What every call costs.
+    pub(super) call: f32,
+    /// A rank's reads and writes of its own buffers.
+    pub(super) memory_rate: f32,
+    /// The most that one channel moves.
+    pub(super) channel_rate: f32,
+    /// A rank's own time to send a slice and to receive one, through memory.
+    pub(super) memory_slice: f32,
+    /// The same through a network, as a share of the link's latency.
+    pub(super) network_slice: f32,
+    /// Each further channel.
+    pub(super) channel: f32,
+    /// The share of its links' bandwidth that a tree reaches.
+    pub(super) tree_efficiency: f32,
+    /// For each [`Protocol`] by number.
+    pub(super) protocols: [ProtocolTuning; Protocol::ALL.len()],
+}
+
+#[derive(Debug)]
+pub(super) struct ProtocolTuning {
+    /// Added to each hop.
+    pub(super) hop: f32,
+    /// The share of a link's bandwidth that carries payload.
+    pub(super) efficiency: f32,
+}
+
+pub(super) const HOST: Tuning = Tuning {
+    call: 0.03,
+    memory_rate: 50.0,
+    channel_rate: f32::INFINITY,
+    memory_slice: 0.03,
+    network_slice: 0.7,
+    channel: 0.02,
+    tree_efficiency: 0.7,
+    protocols: [
+        ProtocolTuning { hop: 0.0, efficiency: 0.2 },
+        ProtocolTuning { hop: 0.1, efficiency: 0.2 },
+        ProtocolTuning { hop: 0.08, efficiency: 1.0 },
+    ],
+};
+
+pub(super) const GPU: Tuning = Tuning {
+    call: 4.0,
+    memory_rate: 1500.0,
+    channel_rate: 20.0,
+    memory_slice: 0.15,
+    network_slice: 0.1,
+    channel: 0.03,
+    tree_efficiency: 0.8,
+    protocols: [
+        ProtocolTuning { hop: 0.0, efficiency: 0.4 },
+        ProtocolTuning { hop: 1.0, efficiency: 0.85 },
+        ProtocolTuning { hop: 2.5, efficiency: 1.0 },
+    ],
+};
+
+/// What a hop waits for each rank that shares the receiver's core, where ranks outnumber cores.
+pub(super) const YIELD: f32 = 1.5;
+/// A slice in shared memory takes this share of the second-level cache, within the range below.
+pub(super) const SLICES_IN_L2: u64 = 16;
+pub(super) const SHARED_MEMORY_SLICE: (u64, u64) = (32 << 10, 128 << 10);
+/// A host rank's slice on a network: enough to hide a system call, and still within the caches.
+pub(super) const NETWORK_SLICE: u64 = 256 << 10;
+/// No pipeline is cut finer than this.
+pub(super) const LEAST_PIPELINED_SLICE: u64 = 4 << 10;
+/// The share of a ring's bandwidth that is left between ranks that are not its neighbours, where
+/// not all pairs are joined alike.
+pub(super) const OFF_RING_EFFICIENCY: f32 = 0.25;
+/// Beyond this many ranks, a connection between every pair is too dear to choose unasked.
+pub(super) const MOST_DIRECT_RANKS: u32 = 32;
