@@ -1,0 +1,140 @@
+//! The receiving end.
+//!
+//! A message's length is unknown until its header is read, and reading header and payload apart
+//! would double a small message's system calls. So the first read goes to a small staging buffer,
+//! which takes small messages whole. The rest of a larger one is read into its own buffer.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::{io, ptr};
+
+use ferrule_net::{Buffer, Connection, Error, ErrorKind, Receiver, Request, Result};
+
+use crate::requests::Requests;
+use crate::socket::{Socket, part};
+use crate::stripes::{Crew, Direction, Striping};
+use crate::wire::HEADER_SIZE;
+
+/// Copying this much costs about as much as the system call that it saves.
+const STAGING_SIZE: usize = 16 * 1024 + 512;
+/// What is read past the end of a large message: the next header, or a few small messages.
+const READ_AHEAD: usize = 512;
+
+pub(crate) struct Receiving {
+    socket: Socket,
+    peer: SocketAddr,
+    requests: Requests,
+    staging: Box<[u8]>,
+    /// The part of `staging` that has been read from the socket but not yet delivered.
+    staged: Range<usize>,
+    /// Payload bytes delivered to the oldest unserved request, once its header has been read.
+    filled: Option<usize>,
+    crew: Crew,
+}
+
+impl Receiving {
+    pub(crate) fn new(
+        socket: Socket,
+        peer: SocketAddr,
+        extra: Vec<Socket>,
+        striping: Striping,
+    ) -> Result<Self> {
+        let crew = Crew::start(Direction::Receive, peer, extra, striping)?;
+        let (requests, staging) = (Requests::new(), vec![0; STAGING_SIZE].into());
+        Ok(Self { socket, peer, requests, staging, staged: 0..0, filled: None, crew })
+    }
+
+    /// Serves requests up to `request`, or until the socket runs dry.
+    fn progress(&mut self, request: Request) -> Result<()> {
+        let mut may_have_more = true;
+        loop {
+            self.deliver()?;
+            if !may_have_more || !self.requests.awaits(request) {
+                return Ok(());
+            }
+            may_have_more = self
+                .read()
+                .map_err(|error| Error::io(format_args!("receiving from {}", self.peer), &error))?;
+        }
+    }
+
+    /// Hands staged bytes to requests. If a request is left unserved, less than a header is staged.
+    fn deliver(&mut self) -> Result<()> {
+        while let Some(slot) = self.requests.front() {
+            let filled = match self.filled {
+                Some(filled) => filled,
+                None => {
+                    let Some(&header) = self.staging[self.staged.clone()].first_chunk() else {
+                        break;
+                    };
+                    let size = u64::from_le_bytes(header);
+                    if size > slot.buffer.len as u64 {
+                        return Err(truncated(self.peer, size, slot.buffer.len));
+                    }
+                    self.staged.start += HEADER_SIZE;
+                    slot.buffer.len = size as usize;
+                    // SAFETY: the buffer is lent until the request, and so the job, is done.
+                    slot.job = unsafe { self.crew.take(slot.buffer) };
+                    if slot.job.is_some() { slot.buffer.len } else { 0 }
+                }
+            };
+            let count = self.staged.len().min(slot.buffer.len - filled);
+            if count > 0 {
+                let from = self.staging[self.staged.clone()].as_ptr();
+                // SAFETY: `count` fits both what is staged and the rest of the lent buffer.
+                unsafe { ptr::copy_nonoverlapping(from, slot.buffer.ptr.add(filled), count) };
+                self.staged.start += count;
+            }
+            self.filled = Some(filled + count).filter(|&filled| filled < slot.buffer.len);
+            if self.filled.is_some() {
+                break;
+            }
+            self.requests.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Reads once, after `deliver`. Returns whether the kernel filled all the room it was given.
+    fn read(&mut self) -> io::Result<bool> {
+        let kept = self.staged.len();
+        if let (Some(filled), Some(slot)) = (&mut self.filled, self.requests.front()) {
+            let missing = slot.buffer.len - *filled;
+            let payload = part(slot.buffer.ptr.wrapping_add(*filled), missing);
+            let ahead = part(self.staging.as_mut_ptr(), READ_AHEAD);
+            // SAFETY: the rest of the lent buffer, and staging, which `deliver` has emptied.
+            let count = unsafe { self.socket.receive(&[payload, ahead]) }?;
+            *filled += count.min(missing);
+            self.staged = 0..count.saturating_sub(missing);
+            return Ok(count == missing + READ_AHEAD);
+        }
+        if kept > 0 {
+            self.staging.copy_within(self.staged.clone(), 0);
+        }
+        self.staged = 0..kept;
+        self.staged.end += self.socket.read(&mut self.staging[kept..])?;
+        Ok(self.staged.end == STAGING_SIZE)
+    }
+}
+
+#[cold]
+fn truncated(peer: SocketAddr, size: u64, room: usize) -> Error {
+    let message = format!("{peer} sent a message of {size} bytes to a receive of {room} bytes");
+    Error::new(ErrorKind::Truncated, message)
+}
+
+impl Connection for Receiving {
+    fn test(&mut self, request: Request) -> Result<Option<usize>> {
+        if self.requests.awaits(request)
+            && let Err(error) = self.progress(request)
+        {
+            self.requests.fail(error);
+        }
+        self.requests.collect(request, &self.crew)
+    }
+}
+
+impl Receiver for Receiving {
+    unsafe fn irecv(&mut self, buffer: Buffer) -> Result<Option<Request>> {
+        Ok(self.requests.post(buffer)?.map(|(request, _)| request))
+    }
+}

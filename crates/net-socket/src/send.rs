@@ -1,0 +1,100 @@
+//! The sending end: lengths and payloads go to the kernel together, from where they lie.
+
+use std::io;
+use std::net::SocketAddr;
+
+use ferrule_net::{Buffer, Connection, Error, ErrorKind, Request, Result, Sender};
+
+use crate::requests::{Requests, Slot};
+use crate::socket::{Socket, part};
+use crate::stripes::{Crew, Direction, Striping};
+use crate::wire::{HEADER_SIZE, MAX_MESSAGE};
+
+/// The most messages in one system call.
+const BATCH: usize = 8;
+
+pub(crate) struct Sending {
+    socket: Socket,
+    peer: SocketAddr,
+    requests: Requests,
+    /// Bytes of the oldest unserved request that have gone, its header included.
+    sent: usize,
+    crew: Crew,
+}
+
+/// The bytes of a request's payload that follow its header.
+fn inline_len(slot: &Slot) -> usize {
+    if slot.job.is_some() { 0 } else { slot.buffer.len }
+}
+
+impl Sending {
+    pub(crate) fn new(
+        socket: Socket,
+        peer: SocketAddr,
+        extra: Vec<Socket>,
+        striping: Striping,
+    ) -> Result<Self> {
+        let crew = Crew::start(Direction::Send, peer, extra, striping)?;
+        Ok(Self { socket, peer, requests: Requests::new(), sent: 0, crew })
+    }
+
+    fn progress(&mut self) {
+        if let Err(error) = self.send_batch() {
+            self.requests.fail(Error::io(format_args!("sending to {}", self.peer), &error));
+        }
+    }
+
+    fn send_batch(&mut self) -> io::Result<()> {
+        let mut headers = [[0; HEADER_SIZE]; BATCH];
+        let mut parts = [part(std::ptr::null(), 0); 2 * BATCH];
+        let (mut count, mut skip) = (0, self.sent);
+        for (slot, header) in self.requests.unserved().zip(&mut headers) {
+            *header = (slot.buffer.len as u64).to_le_bytes();
+            for (start, len) in
+                [(header.as_ptr(), HEADER_SIZE), (slot.buffer.ptr, inline_len(slot))]
+            {
+                if len > skip {
+                    parts[count] = part(start.wrapping_add(skip), len - skip);
+                    count += 1;
+                }
+                skip = skip.saturating_sub(len);
+            }
+        }
+        // SAFETY: the parts lie in `headers`, and in buffers lent until their requests are done.
+        self.sent += unsafe { self.socket.send(&parts[..count]) }?;
+
+        while let Some(slot) = self.requests.front()
+            && let Some(beyond) = self.sent.checked_sub(HEADER_SIZE + inline_len(slot))
+        {
+            self.sent = beyond;
+            self.requests.pop_front();
+        }
+        Ok(())
+    }
+}
+
+impl Connection for Sending {
+    fn test(&mut self, request: Request) -> Result<Option<usize>> {
+        if self.requests.awaits(request) {
+            self.progress();
+        }
+        self.requests.collect(request, &self.crew)
+    }
+}
+
+impl Sender for Sending {
+    unsafe fn isend(&mut self, buffer: Buffer) -> Result<Option<Request>> {
+        if buffer.len > MAX_MESSAGE {
+            let message = format!("a message of {} bytes is above {MAX_MESSAGE}", buffer.len);
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let Some((request, slot)) = self.requests.post(buffer)? else { return Ok(None) };
+        // SAFETY: the buffer is lent until the request, and so the job, is done.
+        slot.job = unsafe { self.crew.take(buffer) };
+        // Behind older requests the kernel's buffer is full, and `test` will try again.
+        if self.requests.unserved().len() == 1 {
+            self.progress();
+        }
+        Ok(Some(request))
+    }
+}

@@ -1,0 +1,165 @@
+//! A non-blocking socket that a forked child does not keep.
+//!
+//! A child that held a copy would hide its parent's death from the peer. So every descriptor is
+//! listed, and a fork handler closes the child's copies, which the parent does not notice. The
+//! child's `Socket`s then belong to an earlier generation, and never touch their numbers again.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind::Interrupted, ErrorKind::WouldBlock};
+use std::mem::{self, ManuallyDrop};
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
+
+/// Locked while a descriptor is opened or closed, and across `fork`.
+static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+/// How many forks lie behind this process.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static HELD_FOR_FORK: Cell<Option<ManuallyDrop<Descriptors>>> = const { Cell::new(None) };
+}
+
+fn lock() -> Descriptors {
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    HELD_FOR_FORK.set(Some(ManuallyDrop::new(lock())));
+}
+
+extern "C" fn in_parent() {
+    drop(HELD_FOR_FORK.take().map(ManuallyDrop::into_inner));
+}
+
+extern "C" fn in_child() {
+    let Some(mut open) = HELD_FOR_FORK.take().map(ManuallyDrop::into_inner) else { return };
+    GENERATION.fetch_add(1, Relaxed);
+    // Forgotten, because a fork handler had better not call the allocator.
+    for &fd in ManuallyDrop::new(mem::take(&mut *open)).iter() {
+        // SAFETY: the socket that owns it is now of an earlier generation.
+        unsafe { libc::close(fd) };
+    }
+}
+
+pub(crate) struct Socket {
+    inner: ManuallyDrop<socket2::Socket>,
+    generation: u32,
+}
+
+impl Socket {
+    /// Takes the socket that `open` makes, with no fork in between.
+    pub(crate) fn open<E>(open: impl FnOnce() -> Result<socket2::Socket, E>) -> Result<Self, E> {
+        static HANDLERS: Once = Once::new();
+        // SAFETY: the handlers touch only this module's statics.
+        HANDLERS.call_once(|| unsafe {
+            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+        });
+        let mut descriptors = lock();
+        let inner = ManuallyDrop::new(open()?);
+        descriptors.insert(inner.as_raw_fd());
+        Ok(Self { inner, generation: GENERATION.load(Relaxed) })
+    }
+
+    /// Whether this was opened before a fork that made this process.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.generation != GENERATION.load(Relaxed)
+    }
+
+    pub(crate) fn get(&self) -> io::Result<&socket2::Socket> {
+        if self.is_inherited() {
+            return Err(io::Error::other("the connection belongs to the parent of this fork"));
+        }
+        Ok(&self.inner)
+    }
+
+    /// Sets the options of a socket that carries messages to or from `peer`.
+    pub(crate) fn tune(&self, peer: SocketAddr) -> io::Result<()> {
+        let socket = self.get()?;
+        if peer.ip().is_loopback() {
+            // Nothing is congested here, and BBR's pacing would only add timers.
+            let _ = socket.set_tcp_congestion(b"reno");
+        }
+        socket.set_tcp_nodelay(true)
+    }
+
+    /// Sends what fits of `parts`: 0 bytes if nothing does.
+    ///
+    /// # Safety
+    /// Each part is readable.
+    pub(crate) unsafe fn send(&self, parts: &[libc::iovec]) -> io::Result<usize> {
+        let (fd, message) = (self.get()?.as_raw_fd(), message(parts));
+        // SAFETY: the caller's promise.
+        Ok(retry(|| unsafe { libc::sendmsg(fd, &message, libc::MSG_NOSIGNAL) })?.unwrap_or(0))
+    }
+
+    /// Receives what has come into `parts`, which have room: 0 bytes if nothing has. The stream's
+    /// end is an error.
+    ///
+    /// # Safety
+    /// Each part is writable.
+    pub(crate) unsafe fn receive(&self, parts: &[libc::iovec]) -> io::Result<usize> {
+        let fd = self.get()?.as_raw_fd();
+        let received = retry(|| match parts {
+            // SAFETY: the caller's promise. This form spares the kernel copying in a header.
+            [part] => unsafe { libc::recv(fd, part.iov_base, part.iov_len, 0) },
+            // SAFETY: the caller's promise.
+            _ => unsafe { libc::recvmsg(fd, &mut message(parts), 0) },
+        });
+        match received? {
+            Some(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed by the peer")),
+            count => Ok(count.unwrap_or(0)),
+        }
+    }
+
+    pub(crate) fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        // SAFETY: the part is `bytes`.
+        unsafe { self.send(&[part(bytes.as_ptr(), bytes.len())]) }
+    }
+
+    pub(crate) fn read(&self, bytes: &mut [u8]) -> io::Result<usize> {
+        // SAFETY: the part is `bytes`.
+        unsafe { self.receive(&[part(bytes.as_mut_ptr(), bytes.len())]) }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            let mut descriptors = lock();
+            descriptors.remove(&self.inner.as_raw_fd());
+            // SAFETY: `inner` is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.inner) };
+        }
+    }
+}
+
+pub(crate) fn part(start: *const u8, len: usize) -> libc::iovec {
+    libc::iovec { iov_base: start.cast_mut().cast(), iov_len: len }
+}
+
+fn message(parts: &[libc::iovec]) -> libc::msghdr {
+    // SAFETY: all zeros is a message with no address, parts or control data.
+    let mut message: libc::msghdr = unsafe { mem::zeroed() };
+    message.msg_iov = parts.as_ptr().cast_mut();
+    message.msg_iovlen = parts.len() as _;
+    message
+}
+
+/// Repeats an interrupted call. `None` means that it would have blocked.
+fn retry(mut call: impl FnMut() -> isize) -> io::Result<Option<usize>> {
+    loop {
+        if let Ok(count) = usize::try_from(call()) {
+            return Ok(Some(count));
+        }
+        match io::Error::last_os_error() {
+            error if error.kind() == WouldBlock => return Ok(None),
+            error if error.kind() == Interrupted => {}
+            error => return Err(error),
+        }
+    }
+}
