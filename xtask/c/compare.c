@@ -1,4 +1,5 @@
-/* The timing loop of `cargo xtask compare`, built once for MPI (-DWITH_MPI) and once for NCCL's API.
+/* The timing loop of `cargo xtask compare`, built once for MPI (-DWITH_MPI) and once for NCCL's
+ * API.
  *
  *   compare RANKS COLLECTIVE unchanged|rewritten malloc|ncclMemAlloc BYTES...
  *
@@ -29,7 +30,8 @@ static void die(const char* what, const char* why) {
   exit(1);
 }
 
-/* Binds to allowed core number `rank` mod their count, before the library starts, as launchers do. */
+/* Binds to allowed core number `rank` mod their count, before the library starts, as launchers do.
+ */
 static void pin(void) {
   cpu_set_t allowed, chosen;
   if (sched_getaffinity(0, sizeof allowed, &allowed)) die("pinning", "cannot read the affinity");
@@ -144,7 +146,8 @@ static int output_blocks(void) {
 /* Counts the fillings of the input, so that a stale result is a wrong one. */
 static unsigned generation;
 
-/* Element `i` of rank r's input is this plus r: whole numbers, whose sums are exact in any order. */
+/* Element `i` of rank r's input is this plus r: whole numbers, whose sums are exact in any order.
+ */
 static inline float base(unsigned i) { return (int)((i + (i >> 12) + generation) & 0xfff); }
 
 static void fill(float* in, unsigned elements) {
@@ -161,7 +164,8 @@ static void check(const float* out, unsigned count) {
     for (unsigned i = 0; i < count; i++) wrong += out[i] != base(first + i) * times + plus;
   }
   if (!wrong) return;
-  fprintf(stderr, "rank %d: %u wrong elements in %s of %u\n", rank, wrong, names[collective], count);
+  fprintf(stderr, "rank %d: %u wrong elements in %s of %u\n", rank, wrong, names[collective],
+          count);
   exit(WRONG_RESULT);
 }
 
