@@ -12,7 +12,7 @@ pub(super) struct Load {
     pub(super) far_hops: f32,
     /// Whether a round starts before the last has ended.
     pub(super) pipelined: bool,
-    /// What all the rounds of all the channels put into one of a round's fullest slices.
+    /// What a round's fullest slice would hold, if there were only one round and one channel.
     pub(super) sliced: f32,
     /// The most blocks in a slice.
     pub(super) span: u32,
@@ -28,6 +28,8 @@ pub(super) struct Load {
     pub(super) mean_share: f32,
     /// What it reads and writes in its own memory.
     pub(super) local: f32,
+    /// The same for an average rank.
+    pub(super) mean_local: f32,
     /// What the busiest host sends, or receives.
     pub(super) crossing: f32,
 }
@@ -44,6 +46,7 @@ impl Load {
         let hosts = machine.hosts as f32;
         let far = f32::from(machine.hosts > 1);
         let per_rank = collective.input_is_per_rank() || collective.output_is_per_rank();
+        let local = if per_rank { n + 1.0 } else { 2.0 };
         let single = Self {
             hops: 1.0,
             far_hops: far,
@@ -55,7 +58,8 @@ impl Load {
             moved: 1.0,
             far_share: far,
             mean_share: 1.0,
-            local: if per_rank { n + 1.0 } else { 2.0 },
+            local,
+            mean_local: if collective.is_rooted() { 1.0 + (local - 1.0) / n } else { local },
             crossing: far,
         };
         match algorithm {
@@ -131,6 +135,7 @@ fn pat(single: Load, machine: &Machine) -> Load {
         moved: n - 1.0,
         // What is passed on is first written down, then read again.
         local: single.local + n - 2.0,
+        mean_local: single.local + n - 2.0,
         crossing: single.crossing * (n - 1.0) * n / machine.hosts as f32,
         ..single
     }
@@ -147,6 +152,7 @@ fn direct(single: Load, collective: Collective, algorithm: Algorithm, machine: &
         _ => (1.0, n - 1.0, 1.0),
     };
     let moved = slices * sliced;
+    let read_twice = f32::from((algorithm, collective) == (Algorithm::OneShot, AllReduce));
     let only_the_root_is_busy = algorithm == Algorithm::OneShot && collective.is_rooted();
     Load {
         hops,
@@ -162,8 +168,48 @@ fn direct(single: Load, collective: Collective, algorithm: Algorithm, machine: &
             Reduce => n / (2.0 * (n - 1.0)),
             _ => 1.0,
         },
-        local: single.local + f32::from((algorithm, collective) == (Algorithm::OneShot, AllReduce)),
+        local: single.local + read_twice,
+        mean_local: single.mean_local + read_twice,
         crossing: moved * far_share * if only_the_root_is_busy { 1.0 } else { neighbours },
         ..single
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Layout, check, exists, schedule};
+    use ferrule_base::{Channel, Rank};
+
+    #[test]
+    fn loads_are_those_of_the_schedules() {
+        let collectives = Collective::ALL.into_iter().filter(|one| *one != Collective::SendRecv);
+        let methods =
+            collectives.flat_map(|collective| Algorithm::ALL.map(|one| (collective, one)));
+        for (collective, algorithm) in methods.filter(|method| exists(method.0, method.1)) {
+            for ranks in [3, 8, 13] {
+                let layout = Layout::new(&vec![0; ranks as usize]);
+                let of = |rank| schedule(&layout, collective, algorithm, Rank(0), Channel(0), rank);
+                let all = Vec::from_iter((0..ranks).map(Rank).map(of));
+                let proof = check(collective, Rank(0), &all).unwrap();
+                let load = Load::of(&Machine::host(ranks, 1), collective, algorithm, false);
+                let case = format!("{algorithm} {collective} on {ranks}: {load:?} {proof:?}");
+
+                let steps = all.iter().flat_map(|one| &one.steps);
+                let width = steps.map(|step| step.sources.max(step.sinks)).max().unwrap();
+                assert!(width <= load.width && all[0].max_span == load.span, "{case}");
+                // How far a tree reaches from a root depends on the root, which a load leaves out.
+                if algorithm == Algorithm::Tree {
+                    assert!(proof.hops as f32 <= load.hops, "{case}");
+                    continue;
+                }
+                let chunks = proof.most_sent.max(proof.most_received) as f32;
+                let moved = chunks * load.sliced / load.span as f32;
+                assert!(
+                    proof.hops as f32 == load.hops && (moved - load.moved).abs() < 1e-4,
+                    "{case}"
+                );
+            }
+        }
     }
 }

@@ -4,6 +4,7 @@
 
 mod load;
 mod machine;
+mod price;
 mod tuning;
 
 use crate::exists;
@@ -11,10 +12,8 @@ use crate::geometry::VECTOR;
 use ferrule_base::{Algorithm, Allowed, Collective, Protocol, Signature};
 use load::Load;
 pub use machine::{ChannelLimits, Link, LinkKind, Machine, RankKind};
-use tuning::*;
-
-/// Bytes a microsecond at 1 GB/s.
-const GIGABYTE_A_SECOND: f32 = 1000.0;
+use price::Plan;
+use tuning::{GPU, HOST, MOST_DIRECT_RANKS, Tuning};
 
 /// How to carry out a call.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -122,7 +121,7 @@ impl CostModel {
                     continue;
                 }
                 for channels in self.channel_counts(method, limits) {
-                    let choice = self.price(method, channels, signature.bytes);
+                    let choice = Plan::new(self, method, channels).price(signature.bytes);
                     let score = (last_resort, choice.microseconds);
                     if best.is_none_or(|(least, _)| score < least) {
                         best = Some((score, choice));
@@ -154,112 +153,4 @@ impl CostModel {
             (*count < most).then(|| most.min(2 * count))
         })
     }
-
-    /// The largest slice that is good for `protocol` on the machine's links.
-    fn largest_slice(&self, protocol: Protocol) -> u64 {
-        let Machine { kind, inside, between, l2_bytes, slot_bytes, .. } = self.machine;
-        let (least, most) = SHARED_MEMORY_SLICE;
-        let wanted = match (kind, inside.kind.max(between.kind)) {
-            (RankKind::Gpu, _) => u64::MAX,
-            (RankKind::Host, LinkKind::Net) => NETWORK_SLICE,
-            (RankKind::Host, _) => (l2_bytes / SLICES_IN_L2).clamp(least, most),
-        };
-        wanted.min(slot_bytes[protocol as usize])
-    }
-
-    fn price(&self, method: Method, channels: u32, bytes: u64) -> Choice {
-        let Method { collective, algorithm, protocol } = method;
-        let (machine, tuning) = (&self.machine, self.tuning);
-        let load = Load::of(machine, collective, algorithm, channels > 1);
-        let (bytes, lanes) = (bytes as f32, channels as f32);
-        let host = machine.kind == RankKind::Host;
-        let crowd = if host { machine.ranks_per_core.max(1.0) } else { 1.0 };
-        let mix =
-            |far: f32, near_value: f32, far_value: f32| (1.0 - far) * near_value + far * far_value;
-
-        let (near, far) = (self.rates(method, machine.inside), self.rates(method, machine.between));
-        let turn = if crowd > 1.0 { YIELD * crowd } else { 0.0 };
-        let far_hops = load.far_hops / load.hops.max(1.0);
-        let hop = mix(far_hops, near.hop, far.hop) + turn;
-        let per_slice = mix(load.far_share, near.slice, far.slice);
-        let channel_byte = 1.0 / (tuning.channel_rate * near.efficiency * GIGABYTE_A_SECOND);
-
-        // Finer slices fill a pipeline sooner, and there are more of them to pay for.
-        let sliced = bytes * load.sliced / lanes;
-        let stages = (load.hops - 1.0).max(0.0);
-        let stage_byte = (mix(far_hops, near.byte, far.byte) * lanes).max(channel_byte);
-        let mut slice_bytes = self.largest_slice(protocol).max(VECTOR * u64::from(load.span));
-        if load.pipelined && stages > 0.0 {
-            let round = load.slices * per_slice + hop / 2.0;
-            let balanced = (sliced * round / (stages * stage_byte)).sqrt() as u64;
-            slice_bytes = slice_bytes.min(balanced.max(LEAST_PIPELINED_SLICE).next_power_of_two());
-        }
-        slice_bytes -= slice_bytes % VECTOR;
-        let rounds = (sliced / slice_bytes as f32).ceil().max(1.0);
-
-        let waiting = if load.pipelined {
-            // With two slots in a FIFO, every second slice waits for the receiver.
-            (load.hops + (rounds - 1.0) / 2.0) * hop + stages * stage_byte * sliced / rounds
-        } else {
-            load.hops * hop * rounds
-        };
-        // A round's hops include the time to send their own slices.
-        let slices = rounds * (load.slices * if host { lanes } else { 1.0 });
-        let slices = (slices * (crowd * load.mean_share).max(1.0) - load.hops).max(0.0);
-        let local = bytes * load.local / (tuning.memory_rate * GIGABYTE_A_SECOND);
-        let moved = bytes * load.moved;
-        let working = if host {
-            let copying = moved * mix(load.far_share, near.byte, far.host_byte) + local;
-            copying * (crowd * load.mean_share).max(1.0)
-        } else {
-            let through_channels = (moved.max(bytes) / lanes) * channel_byte;
-            (moved * near.byte).max(through_channels).max(local)
-        };
-        let crossing = bytes * load.crossing * far.byte;
-        let fixed = tuning.call + tuning.channel * (lanes - 1.0);
-        let microseconds = fixed + waiting + slices * per_slice + working.max(crossing);
-        Choice { algorithm, protocol, channels, slice_bytes, microseconds }
-    }
-
-    fn rates(&self, method: Method, link: Link) -> Rates {
-        let (machine, tuning) = (&self.machine, self.tuning);
-        let protocol = &tuning.protocols[method.protocol as usize];
-        let network = link.kind == LinkKind::Net;
-        let mut efficiency = protocol.efficiency;
-        if method.algorithm == Algorithm::Tree {
-            efficiency *= tuning.tree_efficiency;
-        }
-        let follows_ring = method.algorithm == Algorithm::Ring
-            || (method.algorithm == Algorithm::Tree && machine.hosts > 1);
-        let reach =
-            if network || follows_ring || machine.all_pairs { 1.0 } else { OFF_RING_EFFICIENCY };
-        let byte = |bandwidth: f32| 1.0 / (bandwidth * reach * efficiency * GIGABYTE_A_SECOND);
-        // A host rank hands a network whole slices, so flags among the data gain it nothing.
-        let flag = if network && machine.kind == RankKind::Host {
-            tuning.protocols[Protocol::Simple as usize].hop
-        } else {
-            protocol.hop
-        };
-        Rates {
-            hop: link.latency + flag,
-            slice: if network { link.latency * tuning.network_slice } else { tuning.memory_slice },
-            byte: byte(link.bandwidth),
-            host_byte: byte(link.bandwidth.max(Link::TCP.bandwidth)),
-            efficiency,
-        }
-    }
-}
-
-/// The microseconds that one method spends on one link.
-struct Rates {
-    /// From the start of a small send to the end of its receive.
-    hop: f32,
-    /// A rank's own time for each slice.
-    slice: f32,
-    /// The link's time for each byte.
-    byte: f32,
-    /// A host rank's own time for each byte, which a slow wire does not lengthen.
-    host_byte: f32,
-    /// The share of the link's bandwidth that carries payload.
-    efficiency: f32,
 }

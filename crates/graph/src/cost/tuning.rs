@@ -9,11 +9,9 @@ pub(super) struct Tuning {
     pub(super) call: f32,
     /// A rank's reads and writes of its own buffers.
     pub(super) memory_rate: f32,
-    /// The most that one channel moves.
-    pub(super) channel_rate: f32,
     /// A rank's own time to send a slice and to receive one, through memory.
     pub(super) memory_slice: f32,
-    /// The same through a network, as a share of the link's latency.
+    /// The same through a network.
     pub(super) network_slice: f32,
     /// Each further channel.
     pub(super) channel: f32,
@@ -23,7 +21,7 @@ pub(super) struct Tuning {
     pub(super) protocols: [ProtocolTuning; Protocol::ALL.len()],
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct ProtocolTuning {
     /// Added to each hop.
     pub(super) hop: f32,
@@ -34,9 +32,8 @@ pub(super) struct ProtocolTuning {
 pub(super) const HOST: Tuning = Tuning {
     call: 0.03,
     memory_rate: 50.0,
-    channel_rate: f32::INFINITY,
     memory_slice: 0.03,
-    network_slice: 0.7,
+    network_slice: 5.0,
     channel: 0.02,
     tree_efficiency: 0.7,
     protocols: [
@@ -49,9 +46,8 @@ pub(super) const HOST: Tuning = Tuning {
 pub(super) const GPU: Tuning = Tuning {
     call: 4.0,
     memory_rate: 1500.0,
-    channel_rate: 20.0,
     memory_slice: 0.15,
-    network_slice: 0.1,
+    network_slice: 0.5,
     channel: 0.03,
     tree_efficiency: 0.8,
     protocols: [
@@ -61,6 +57,8 @@ pub(super) const GPU: Tuning = Tuning {
     ],
 };
 
+/// The most that one block of GPU threads moves.
+pub(super) const GPU_CHANNEL_RATE: f32 = 20.0;
 /// What a hop waits for each rank that shares the receiver's core, where ranks outnumber cores.
 pub(super) const YIELD: f32 = 1.5;
 /// A slice in shared memory takes this share of the second-level cache, within the range below.

@@ -1,5 +1,9 @@
 //! Tests of schedules, their checker, geometry and the cost model.
 
+mod bytes;
+mod cost;
+mod faults;
+mod layout;
 mod proofs;
 
 use ferrule_base::step::Schedule;
