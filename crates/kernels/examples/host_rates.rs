@@ -16,8 +16,9 @@ fn race(bytes: usize, mut first: impl FnMut(), mut second: impl FnMut()) -> (f64
         (0..calls).for_each(|_| task());
         start.elapsed().as_secs_f64() * 1e9 / calls as f64
     }
-    let calls = ((8 << 20) / bytes).clamp(1, 10_000);
-    (0..3).fold((f64::MAX, f64::MAX), |(a, b), _| {
+    let (calls, batches) =
+        (((256 << 10) / bytes).clamp(1, 500), ((64 << 20) / bytes).clamp(3, 500));
+    (0..batches).fold((f64::MAX, f64::MAX), |(a, b), _| {
         (a.min(batch(calls, &mut first)), b.min(batch(calls, &mut second)))
     })
 }

@@ -69,13 +69,7 @@ pub fn bf16_to_f32(bits: u16) -> f32 {
 /// The nearest bfloat16. Overflow gives an infinity.
 #[inline(always)]
 pub fn f32_to_bf16(value: f32) -> u16 {
-    (f32_to_high_bf16(value) >> 16) as u16
-}
-
-/// The nearest bfloat16 in the high half of a word, above bits that mean nothing.
-#[inline(always)]
-pub(super) fn f32_to_high_bf16(value: f32) -> u32 {
-    if value.is_nan() { MAGNITUDE } else { round(value.to_bits(), 16) }
+    if value.is_nan() { 0x7fff } else { (round(value.to_bits(), 16) >> 16) as u16 }
 }
 
 /// The value of a float8 E4M3, a format without infinities.

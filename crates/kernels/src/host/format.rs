@@ -146,11 +146,23 @@ formats! {
             if N % 2 == 1 {
                 return pack_each::<Self, N>(wide, bits);
             }
+            // Split the values into the halves to keep and the halves to drop, so that rounding
+            // works on twice as many lanes at once.
+            let mut dropped = [0u16; N];
             for pair in 0..N / 2 {
-                let low = f32_to_high_bf16(wide[pair]) >> 16;
-                let high = f32_to_high_bf16(wide[N / 2 + pair]) & 0xffff_0000;
-                // SAFETY: the word holds two of the `N` elements.
-                unsafe { bits.as_mut_ptr().cast::<u32>().add(pair).write_unaligned(low | high) };
+                let (low, high) = (wide[pair].to_bits(), wide[N / 2 + pair].to_bits());
+                // SAFETY: in each array, the word holds two of the `N` elements.
+                unsafe {
+                    let word = |halves: &mut [u16; N]| halves.as_mut_ptr().cast::<u32>().add(pair);
+                    word(bits).write_unaligned(low >> 16 | high & 0xffff_0000);
+                    word(&mut dropped).write_unaligned(low & 0xffff | high << 16);
+                }
+            }
+            for lane in 0..N {
+                let kept = bits[lane];
+                let rounded = kept.wrapping_add(u16::from(dropped[lane] | kept & 1 > 0x8000));
+                // A NaN is an input's or is quiet, and either shows in its upper half.
+                bits[lane] = if kept & 0x7fff > 0x7f80 { 0x7fff } else { rounded };
             }
         }
     };

@@ -19,8 +19,6 @@ pub(super) type Kernel = unsafe fn(&Pass, u64);
 const CACHE_LINE: usize = 64;
 /// Elements in a whole group: at least a cache line of any type.
 const GROUP: usize = 64;
-/// Elements in the groups at the edges of a pass, before it comes down to single ones.
-const SHORT_GROUP: usize = 8;
 /// Bytes in a group of a copy.
 const COPY_GROUP: usize = 256;
 
@@ -109,6 +107,10 @@ unsafe fn write<V: Vectors, Group>(group: &Group, to: *mut u8, stream: bool) {
 #[inline(always)]
 pub(super) unsafe fn reduce<V: Vectors, F: Format, O: Operator>(pass: &Pass, argument: u64) {
     let element = size_of::<F::Bits>();
+    if pass.bytes < GROUP * element {
+        // SAFETY: the range is the pass.
+        return unsafe { reduce_edge::<F, O>(pass, argument, 0, pass.bytes) };
+    }
     let (stream, head) = streaming(pass, element, GROUP * element);
     let mut at = head;
     // SAFETY: every group ends within the pass, and those that stream start on cache lines.
@@ -136,7 +138,8 @@ pub(super) unsafe fn reduce<V: Vectors, F: Format, O: Operator>(pass: &Pass, arg
 unsafe fn reduce_edge<F: Format, O: Operator>(pass: &Pass, argument: u64, at: usize, end: usize) {
     // SAFETY: the caller vouches for the range.
     unsafe {
-        let at = reduce_short::<F, O, SHORT_GROUP>(pass, argument, at, end);
+        let at = reduce_short::<F, O, 16>(pass, argument, at, end);
+        let at = reduce_short::<F, O, 4>(pass, argument, at, end);
         reduce_short::<F, O, 1>(pass, argument, at, end);
     }
 }
