@@ -4,18 +4,26 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::{Error, ErrorKind, Result};
 
-/// Exports a [`Plugin`](crate::Plugin) from a `cdylib`. Invoke it once, in a crate that nothing
-/// else links: the symbols would otherwise be exported from there too.
+/// Exports a [`Plugin`](crate::Plugin) from a `cdylib`, under Ferrule's ABI and as NCCL's
+/// `ncclNetPlugin_v6` to `_v12`. Invoke it once, in a crate that nothing else links: the symbols
+/// would otherwise be exported from there too.
 ///
 /// A panic in the back end does not leave the library: the call fails with
 /// [`ErrorKind::Internal`](crate::ErrorKind::Internal).
 #[macro_export]
 macro_rules! export_plugin {
+    (@nccl $plugin:ty: $($version:literal)*) => {$(
+        const _: () = {
+            #[unsafe(export_name = concat!("ncclNetPlugin_v", $version))]
+            static TABLE: $crate::__export::Table = $crate::__export::table::<$plugin, $version>();
+        };
+    )*};
     ($plugin:ty) => {
         const _: () = {
             #[unsafe(export_name = "ferruleNetPlugin_v1")]
             static MODULE: $crate::__export::LibHeader = $crate::__export::header::<$plugin>();
         };
+        $crate::export_plugin!(@nccl $plugin: 6 7 8 9 10 11 12);
     };
 }
 

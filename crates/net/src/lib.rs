@@ -37,18 +37,22 @@
 //! ```
 
 mod abi;
+pub mod conformance;
 mod contract;
 mod error;
 mod export;
 mod host;
 mod loader;
+mod nccl;
 mod select;
+#[cfg(test)]
+mod tests;
 mod types;
 
 pub use contract::{Connection, Connector, Listener, Net, Plugin, Receiver, Sender};
 pub use error::{Error, ErrorKind, Result};
 pub use host::{Host, Level};
-pub use loader::load;
+pub use loader::{Abi, load, load_through};
 pub use select::{Selected, select};
 pub use types::{Buffer, Handle, Memory, MemoryKind, Properties, Region, Request, Token};
 
@@ -56,5 +60,6 @@ pub use types::{Buffer, Handle, Memory, MemoryKind, Properties, Region, Request,
 #[doc(hidden)]
 pub mod __export {
     pub use crate::abi::plugin::header;
+    pub use crate::nccl::{export::table, table::Table};
     pub use abi_stable::library::LibHeader;
 }

@@ -120,14 +120,20 @@ impl Search<'_> {
         let level = if candidate.entry.is_some() { Level::Warn } else { Level::Info };
         let (path, library) = self.open(candidate, level)?;
         let shown = path.display();
-        // `Err` holds the name of a back end that is not the one wanted.
-        let started = library.face().and_then(|face| match face.name() {
-            name if !self.wants(name) => Ok(Err(name.to_owned())),
-            _ => with_devices(face.init(self.host)?).map(Ok),
+        let mut name = None;
+        let started = library.best_face().and_then(|face| {
+            name = face.fixed_name().map(String::from);
+            let worth_starting = name.as_ref().is_none_or(|name| self.wants(name));
+            worth_starting.then(|| face.init(self.host).and_then(with_devices)).transpose()
         });
         match started {
-            Ok(Ok(net)) => return Some(self.choose(net, Some(path.clone()))),
-            Ok(Err(name)) => self.pass_over(Level::Info, format!("{shown}: it is named {name}")),
+            Ok(Some(net)) if self.wants(net.name()) => {
+                return Some(self.choose(net, Some(path.clone())));
+            }
+            Ok(net) => {
+                let name = net.as_ref().map(|net| net.name()).or(name.as_deref()).unwrap_or("");
+                self.pass_over(Level::Info, format!("{shown}: it is named {name}"));
+            }
             Err(error) => self.pass_over(level, format!("{shown}: {error}")),
         }
         None

@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use abi_stable::StableAbi;
-use abi_stable::abi_stability::abi_checking::{AbiInstabilityErrors, check_layout_compatibility};
+use abi_stable::abi_stability::abi_checking::{
+    AbiInstability, AbiInstabilityErrors, check_layout_compatibility,
+};
 use abi_stable::library::{AbiHeaderRef, RootModule};
 use abi_stable::std_types::{ROption, RResult, RStr, RString};
+use abi_stable::type_layout::TLFieldOrFunction;
 
 use super::convert::{group, level_from};
 use super::v1::{self, ModuleRef, Object};
@@ -34,7 +37,7 @@ impl Module {
         }
         let layout = header.layout().ok_or_else(|| refuse("it records no type layout".into()))?;
         check_layout_compatibility(ModuleRef::LAYOUT, layout).map_err(|errors| {
-            refuse(format!("its layout differs from this host's{}", first_difference(&errors)))
+            refuse(format!("its layout differs from this host's: {}", first_difference(&errors)))
         })?;
         // SAFETY: the layout was checked just above.
         let module = unsafe { header.unchecked_layout() };
@@ -59,14 +62,23 @@ impl Module {
 /// Where two layouts part. abi_stable's own report runs to many pages.
 fn first_difference(errors: &AbiInstabilityErrors) -> String {
     let Some(error) = errors.errors.iter().max_by_key(|error| error.stack_trace.len()) else {
-        return String::new();
+        return "no detail is known".into();
     };
-    let path: Vec<_> = error.stack_trace.iter().map(|step| step.expected.to_string()).collect();
-    // A step prints as several lines, the first of which names a field.
-    let fields = path.iter().filter_map(|step| step.lines().next()?.strip_prefix("field_name:"));
-    match fields.map(str::trim).filter(|name| !name.starts_with("field_")).collect::<Vec<_>>() {
-        fields if fields.is_empty() => " in the list of functions".into(),
-        fields => format!(" at `{}`", fields.join(".")),
+    let fields = error.stack_trace.iter().filter_map(|step| match &step.expected {
+        TLFieldOrFunction::Field(field) => Some(field),
+        TLFieldOrFunction::Function(_) => None,
+    });
+    let what = match (error.errs.first(), fields.clone().next_back()) {
+        (Some(AbiInstability::UnexpectedField(field)), _) => {
+            format!("`{}` stands for `{}`", field.found.name(), field.expected.name())
+        }
+        (_, Some(field)) => format!("the type `{}` differs", field.layout().name()),
+        (_, None) => "the module differs".into(),
+    };
+    // The first field is the pointer to the module, and the second one of its functions.
+    match fields.clone().nth(1) {
+        Some(function) => format!("{what} in `{}`", function.name()),
+        None => what,
     }
 }
 
