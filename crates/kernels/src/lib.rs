@@ -19,4 +19,5 @@
 //! assert_eq!(sum, [11.0, 22.0]);
 //! ```
 
+pub mod cuda;
 pub mod host;

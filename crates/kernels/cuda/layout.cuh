@@ -1,0 +1,141 @@
+// What the host hands to the kernels. src/cuda/layout.rs is the twin of this file and documents
+// every field; a test compares the two through the offsets that `describe_layout` leaves in the
+// PTX.
+#pragma once
+
+#define INLINE __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+// With more, each would have too few registers for a sweep.
+constexpr u32 MAX_THREADS = 384;
+constexpr u32 MAX_OPERANDS = 128;
+constexpr u32 MAX_QUEUES = 128;
+constexpr u32 MAX_BLOCKS = 64;
+constexpr u32 INLINE_WORDS = 503;
+constexpr u32 HEADER_AREA = 256;
+constexpr u32 SEQUENCE_SHIFT = 36;
+constexpr u32 NO_PRE = 255;
+
+enum Place : u8 { INPUT, OUTPUT, SCRATCH, PEER };
+enum Protocol : u8 { LL, LL128, SIMPLE };
+enum Operator : u8 { SUM, PROD, MAX, MIN };
+enum Scaling : u8 { UNSCALED, PRE, PRE_INDIRECT, POST };
+enum Type : u8 { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, E4M3, E5M2 };
+
+struct Geometry {
+  u64 block, total, input_stride, output_stride, start, end, chunk, rounds;
+};
+
+struct Task {
+  Geometry geometry;
+  u64 input, output;
+  u64 bytes, call;
+  u64 scalar;
+  u64 original, cache;
+  u32 program_words, next;
+  Type type;
+  Operator op;
+  Scaling scaling;
+  Protocol protocol;
+  u8 reach[2];
+};
+
+struct Link {
+  u64 fifo, credit, counter;
+  u64 position, lent;
+  u32 peer;
+  u8 slots, protocols, sending, reach;
+};
+
+struct Lane {
+  u64 round;
+  u32 step, repetition;
+  u32 first_step, end_step;
+};
+
+struct Step {
+  u32 first_operand, first_block, span, repeat;
+  u8 sources, sinks, pre, post, lends;
+  Place lent;
+  u8 padding[2];
+};
+
+struct Operand {
+  u32 index;
+  Place place;
+};
+
+struct Program {
+  u64 status, calls, scratch, salt;
+  u32 slot_bytes, ll_slot_bytes;
+  u32 links, lanes;
+  u32 lanes_at, steps_at, operands_at, order_at;
+
+  template <class T>
+  INLINE T* table(u32 word) {
+    return reinterpret_cast<T*>(reinterpret_cast<u64*>(this) + word);
+  }
+  INLINE Link& link(u32 index) { return table<Link>(sizeof(Program) / 8)[index]; }
+  INLINE Lane& lane(u32 index) { return table<Lane>(lanes_at)[index]; }
+  INLINE const Step& step(u32 index) { return table<Step>(steps_at)[index]; }
+  INLINE const Operand& operand(u32 index) { return table<Operand>(operands_at)[index]; }
+  INLINE u32 block(u32 index) { return table<u32>(order_at)[index]; }
+};
+
+struct Report {
+  u64 mismatch, ours[2], theirs[2];
+  u64 waiting, call[2];
+};
+
+struct Status {
+  u64 abort, padding[7];
+  Report reports[MAX_BLOCKS];
+};
+
+struct Launch {
+  u64 spilled;
+  u64 words[INLINE_WORDS];
+};
+
+struct Proof {
+  u64 address, token;
+};
+
+#define OFFSET(Struct, field) ((u32)(u64) & ((Struct*)0)->field)
+#define NOTE(name, value) asm volatile("// layout " name " %0" ::"n"((u32)(value)));
+#define SIZE(Struct) NOTE(#Struct, sizeof(Struct))
+#define AT(Struct, field) NOTE(#Struct "." #field, OFFSET(Struct, field))
+#define IS(constant) NOTE(#constant, constant)
+
+// Leaves comments in the PTX, and no instruction.
+// clang-format off
+INLINE void describe_layout() {
+  IS(MAX_THREADS) IS(MAX_OPERANDS) IS(MAX_QUEUES) IS(MAX_BLOCKS) IS(HEADER_AREA) IS(NO_PRE)
+  IS(SEQUENCE_SHIFT) IS(PEER) IS(LL) IS(SIMPLE) IS(MAX) IS(POST) IS(F16) IS(BF16) IS(E5M2)
+  SIZE(Geometry) AT(Geometry, block) AT(Geometry, total) AT(Geometry, input_stride)
+  AT(Geometry, output_stride) AT(Geometry, start) AT(Geometry, end) AT(Geometry, chunk)
+  AT(Geometry, rounds)
+  SIZE(Task) AT(Task, geometry) AT(Task, input) AT(Task, output) AT(Task, bytes) AT(Task, call)
+  AT(Task, scalar) AT(Task, original) AT(Task, cache) AT(Task, program_words) AT(Task, next)
+  AT(Task, type) AT(Task, op) AT(Task, scaling) AT(Task, protocol) AT(Task, reach)
+  SIZE(Link) AT(Link, fifo) AT(Link, credit) AT(Link, counter) AT(Link, position) AT(Link, lent)
+  AT(Link, peer) AT(Link, slots) AT(Link, protocols) AT(Link, sending) AT(Link, reach)
+  SIZE(Lane) AT(Lane, round) AT(Lane, step) AT(Lane, repetition) AT(Lane, first_step)
+  AT(Lane, end_step)
+  SIZE(Step) AT(Step, first_operand) AT(Step, first_block) AT(Step, span) AT(Step, repeat)
+  AT(Step, sources) AT(Step, sinks) AT(Step, pre) AT(Step, post) AT(Step, lends) AT(Step, lent)
+  SIZE(Operand) AT(Operand, index) AT(Operand, place)
+  SIZE(Program) AT(Program, status) AT(Program, calls) AT(Program, scratch) AT(Program, salt)
+  AT(Program, slot_bytes) AT(Program, ll_slot_bytes) AT(Program, links) AT(Program, lanes)
+  AT(Program, lanes_at) AT(Program, steps_at) AT(Program, operands_at) AT(Program, order_at)
+  SIZE(Report) AT(Report, mismatch) AT(Report, ours) AT(Report, theirs) AT(Report, waiting)
+  AT(Report, call)
+  SIZE(Status) AT(Status, abort) AT(Status, reports)
+  SIZE(Launch) AT(Launch, spilled) AT(Launch, words)
+  SIZE(Proof) AT(Proof, address) AT(Proof, token)
+}
+// clang-format on

@@ -1,0 +1,98 @@
+// Every way in which the kernels touch global memory. Peers may be other GPUs or the host, so all
+// ordering has system scope.
+#pragma once
+#include "layout.cuh"
+
+// What one thread moves in one access.
+struct Pack {
+  u64 low, high;
+};
+constexpr u32 PACK = sizeof(Pack);
+
+// Ordinary accesses. They see a peer's data only after an acquire and a barrier.
+
+INLINE Pack load(u64 address) {
+  Pack pack;
+  asm volatile("ld.global.v2.u64 {%0, %1}, [%2];" : "=l"(pack.low), "=l"(pack.high) : "l"(address));
+  return pack;
+}
+
+INLINE void store(u64 address, Pack pack) {
+  asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(pack.low), "l"(pack.high));
+}
+
+// A plain cast: NVRTC 12.2 never finishes compiling this with `__cvta_global_to_generic`.
+template <class T>
+INLINE T& global(u64 address) {
+  return *reinterpret_cast<T*>(address);
+}
+
+// The first `bytes` of a pack, at any alignment; the rest reads as zero.
+INLINE Pack load_part(u64 address, u32 bytes) {
+  if (bytes == PACK && address % PACK == 0) return load(address);
+  if (bytes == PACK && address % 4 == 0) {
+    const u32* word = &global<u32>(address);
+    return {word[0] | u64(word[1]) << 32, word[2] | u64(word[3]) << 32};
+  }
+  Pack pack = {0, 0};
+#pragma unroll 1
+  while (bytes--)
+    pack = {pack.low << 8 | global<u8>(address + bytes), pack.high << 8 | pack.low >> 56};
+  return pack;
+}
+
+INLINE void store_part(u64 address, u32 bytes, Pack pack) {
+  if (bytes == PACK && address % PACK == 0) return store(address, pack);
+  if (bytes == PACK && address % 4 == 0) {
+    u32* word = &global<u32>(address);
+    word[0] = pack.low, word[1] = pack.low >> 32, word[2] = pack.high, word[3] = pack.high >> 32;
+    return;
+  }
+#pragma unroll 1
+  for (u32 byte = 0; byte < bytes; byte++) {
+    global<u8>(address + byte) = pack.low;
+    pack = {pack.low >> 8 | pack.high << 56, pack.high >> 8};
+  }
+}
+
+// Accesses that race with a peer's. Each 8 bytes are atomic; a pack as a whole is not.
+
+INLINE Pack peek_pack(u64 address) {
+  Pack pack;
+  asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(pack.low), "=l"(pack.high)
+               : "l"(address)
+               : "memory");
+  return pack;
+}
+
+INLINE void post_pack(u64 address, Pack pack) {
+  asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(pack.low),
+               "l"(pack.high)
+               : "memory");
+}
+
+INLINE u64 peek(u64 address) {
+  u64 word;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+  return word;
+}
+
+INLINE void post(u64 address, u64 word) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(word) : "memory");
+}
+
+// Pairs with a peer's `release` and `post`.
+INLINE u64 acquire(u64 address) {
+  u64 word;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(address) : "memory");
+  return word;
+}
+
+// Orders all that the block did before its last barrier ahead of this thread's next `post`.
+INLINE void release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// Polls between two looks at the abort flag, which lies across the bus in host memory.
+constexpr u32 PATIENCE = 64;
+
+INLINE bool aborted(u64 status) { return peek(status + OFFSET(Status, abort)) != 0; }

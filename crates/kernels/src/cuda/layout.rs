@@ -1,0 +1,228 @@
+//! The twin of `cuda/layout.cuh`. Addresses are as kernels see them. No structure has hidden
+//! padding, so each can be sent as words.
+
+use ferrule_base::Fingerprint;
+use ferrule_base::step::Geometry;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// The most threads in a block.
+pub const MAX_THREADS: u32 = 384;
+/// The most sources and sinks, together, of one step.
+pub const MAX_OPERANDS: u32 = 128;
+/// The most queues of one block.
+pub const MAX_QUEUES: u32 = 128;
+/// The most blocks that one rank has in a launch.
+pub const MAX_BLOCKS: u32 = 64;
+pub(super) const INLINE_WORDS: usize = 503;
+pub(super) const HEADER_AREA: u32 = 256;
+pub(super) const NO_PRE: u8 = 255;
+
+/// Plain data, a whole number of 64-bit words long.
+///
+/// # Safety
+/// The type has no padding.
+pub(super) unsafe trait Words: Copy {
+    const WORDS: usize = size_of::<Self>() / 8;
+
+    fn append_to(&self, words: &mut Vec<u64>) {
+        const { assert!(size_of::<Self>().is_multiple_of(8)) };
+        let first = std::ptr::from_ref(self).cast::<u64>();
+        // SAFETY: every byte of `self` is initialised.
+        words.extend((0..Self::WORDS).map(|index| unsafe { first.add(index).read_unaligned() }));
+    }
+}
+
+macro_rules! words {
+    ($($Type:ty),*) => {
+        // SAFETY: a test adds up the fields of each.
+        $(unsafe impl Words for $Type {})*
+    };
+}
+words!(Task, Link, Lane, Step, Operand, Program);
+
+/// Classes of memory, as bits. A sender lends a buffer if its class is one that the peer can read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Reach(pub u8);
+
+impl Reach {
+    /// No class: never lent.
+    pub const NONE: Self = Self(0);
+    /// Readable by kernels of the same context, as every buffer of a call is.
+    pub const CONTEXT: Self = Self(1);
+    /// Readable at the same address by the process's GPUs that have a P2P connection to this one.
+    pub const PROCESS: Self = Self(2);
+}
+
+/// One call's part on one channel.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Task {
+    /// Where its chunks lie.
+    pub geometry: Geometry,
+    /// The send buffer.
+    pub input: u64,
+    /// The receive buffer.
+    pub output: u64,
+    /// The call's, with sequence number 0: the kernel counts, so that replays of a graph do too.
+    pub fingerprint: Fingerprint,
+    /// A factor's bits or address, or a divisor.
+    pub(super) scalar: u64,
+    /// The program, in pinned host memory.
+    pub original: u64,
+    /// Zeroed device memory of the program's length, into which its first user copies it.
+    pub cache: u64,
+    /// The program's length in words.
+    pub program_words: u32,
+    /// Where the queue's next task starts in the work list, or 0.
+    pub(super) next: u32,
+    pub(super) data: u8,
+    pub(super) op: u8,
+    pub(super) scaling: u8,
+    pub(super) protocol: u8,
+    /// The classes of the input and of the output.
+    pub reach: [Reach; 2],
+    pub(super) padding: [u8; 2],
+}
+
+/// One direction of a connection, as one of its ends sees it.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Link {
+    /// The FIFO, laid out as [`FifoShape`](super::FifoShape) says.
+    pub fifo: u64,
+    /// The count of slices that the receiver is done with. It writes, and the sender reads.
+    pub credit: u64,
+    /// This end's count of slices, which only its own kernels touch.
+    pub counter: u64,
+    /// The kernel's working copy of that count.
+    pub(super) position: u64,
+    /// The kernel's: the count just after the last slice that it lent in this task.
+    pub(super) lent: u64,
+    pub(super) peer: u32,
+    /// Slots in the FIFO: 2, 4 or 8.
+    pub slots: u8,
+    /// Bit `n` allows the protocol numbered `n`. Simple stands in for the others.
+    pub protocols: u8,
+    pub(super) sending: u8,
+    /// What the receiver can read of the sender's memory.
+    pub reach: Reach,
+}
+
+/// A lane with its cursor.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Lane {
+    pub(super) round: u64,
+    pub(super) step: u32,
+    pub(super) repetition: u32,
+    pub(super) first_step: u32,
+    pub(super) end_step: u32,
+}
+
+/// A schedule's step, with what the kernel would have to search for worked out.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Step {
+    pub(super) first_operand: u32,
+    pub(super) first_block: u32,
+    pub(super) span: u32,
+    pub(super) repeat: u32,
+    pub(super) sources: u8,
+    pub(super) sinks: u8,
+    /// The source that the pre-step applies to, or [`NO_PRE`].
+    pub(super) pre: u8,
+    pub(super) post: u8,
+    pub(super) lends: u8,
+    /// The user's buffer in which the result lies, if `lends`.
+    pub(super) lent: u8,
+    pub(super) padding: [u8; 2],
+}
+
+/// A schedule's operand, in which a peer's index is that of a [`Link`].
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Operand {
+    pub(super) index: u32,
+    pub(super) place: u8,
+    pub(super) padding: [u8; 3],
+}
+
+/// The head of a program. Its links follow at once, and the other tables at the words named.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Program {
+    /// Never 0, which is how a filled cache is told from an empty one.
+    pub(super) status: u64,
+    pub(super) calls: u64,
+    pub(super) scratch: u64,
+    pub(super) salt: u64,
+    pub(super) slot_bytes: u32,
+    pub(super) ll_slot_bytes: u32,
+    pub(super) links: u32,
+    pub(super) lanes: u32,
+    pub(super) lanes_at: u32,
+    pub(super) steps_at: u32,
+    pub(super) operands_at: u32,
+    pub(super) order_at: u32,
+}
+
+/// What one block tells the host.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct Report {
+    /// One more than the peer whose call differs, written after `ours` and `theirs`; else 0.
+    pub(super) mismatch: AtomicU64,
+    pub(super) ours: [AtomicU64; 2],
+    pub(super) theirs: [AtomicU64; 2],
+    /// One more than the peer awaited, with bit 32 set if it is awaited to make room; else 0.
+    pub(super) waiting: AtomicU64,
+    pub(super) call: [AtomicU64; 2],
+}
+
+impl Report {
+    /// The peer that made another call, our call and its call. The block then waits for an abort.
+    pub fn mismatch(&self) -> Option<(u32, Fingerprint, Fingerprint)> {
+        let peer = self.mismatch.load(Ordering::Acquire).checked_sub(1)?;
+        Some((peer as u32, fingerprint(&self.ours), fingerprint(&self.theirs)))
+    }
+
+    /// A peer that the block has been waiting for, and in which call. A hint: it may be torn.
+    pub fn waiting(&self) -> Option<(u32, Fingerprint)> {
+        let peer = (self.waiting.load(Ordering::Relaxed) as u32).checked_sub(1)?;
+        Some((peer, fingerprint(&self.call)))
+    }
+}
+
+fn fingerprint([bytes, call]: &[AtomicU64; 2]) -> Fingerprint {
+    Fingerprint { bytes: bytes.load(Ordering::Relaxed), call: call.load(Ordering::Relaxed) }
+}
+
+/// What one rank's kernels and its host share, in pinned memory. All zeros at first.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Status {
+    /// Not 0: every kernel that has to wait ends instead.
+    pub abort: AtomicU64,
+    pub(super) padding: [u64; 7],
+    /// One for each of the rank's blocks.
+    pub reports: [Report; MAX_BLOCKS as usize],
+}
+
+/// The parameter of [`WALK`](super::WALK), within the 4 KiB that every driver takes.
+#[repr(C)]
+pub struct Launch {
+    /// The work list in pinned host memory, or 0 if it is in `words`.
+    pub(super) spilled: u64,
+    pub(super) words: [u64; INLINE_WORDS],
+}
+
+/// The parameter of [`PROVE`](super::PROVE), which writes the words `token`, `token + 1` and so on,
+/// two for each thread.
+#[repr(C)]
+pub struct Proof {
+    /// Where, aligned to 16 bytes.
+    pub address: u64,
+    /// The first word.
+    pub token: u64,
+}

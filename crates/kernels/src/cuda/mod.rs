@@ -1,0 +1,40 @@
+//! The CUDA kernels, as PTX, and the layouts of what they are handed.
+//!
+//! A [`Launch`] gives each block some queues of [`Task`]s. A task is one call's part on one channel,
+//! and names a program: a [`Schedule`](ferrule_base::step::Schedule) bound to its connections by
+//! [`assemble`]. The sources are in `cuda/`; `cargo xtask ptx` compiles them.
+
+mod fifo;
+mod layout;
+mod program;
+#[cfg(test)]
+mod tests;
+mod work;
+
+pub use fifo::{FifoShape, Header};
+pub use layout::{
+    Launch, Link, MAX_BLOCKS, MAX_OPERANDS, MAX_QUEUES, MAX_THREADS, Proof, Reach, Report, Status,
+    Task,
+};
+pub use program::{Direction, Surroundings, assemble};
+pub use work::{Factor, WorkList};
+
+use std::ffi::CStr;
+
+/// The kernel that takes a [`Launch`].
+pub const WALK: &CStr = c"ferrule_walk";
+/// The kernel that takes a [`Proof`].
+pub const PROVE: &CStr = c"ferrule_prove";
+
+/// Newest first.
+static PTX: [(u32, &str); 3] = [
+    (90, concat!(include_str!("../../ptx/compute_90.ptx"), "\0")),
+    (80, concat!(include_str!("../../ptx/compute_80.ptx"), "\0")),
+    (70, concat!(include_str!("../../ptx/compute_70.ptx"), "\0")),
+];
+
+/// The kernels for a compute capability such as 90, unless it is older than 70.
+pub fn ptx(capability: u32) -> Option<&'static CStr> {
+    let (_, ptx) = PTX.iter().find(|(least, _)| capability >= *least)?;
+    CStr::from_bytes_with_nul(ptx.as_bytes()).ok()
+}

@@ -1,0 +1,87 @@
+use super::layout::*;
+use super::*;
+use ferrule_base::step::{Geometry, Place};
+use ferrule_base::{DataType, Fingerprint, OpKind, Protocol};
+use std::collections::BTreeMap;
+use std::mem::offset_of;
+
+/// Notes each structure's size and its fields' offsets, under the kernel's names for them.
+macro_rules! layouts {
+    ($notes:ident: $($Type:ident { $($field:ident $(as $name:literal)?),* })*) => {$(
+        $notes.insert(stringify!($Type).to_owned(), size_of::<$Type>());
+        $(
+            let name = [stringify!($field) $(, $name)?].into_iter().next_back().unwrap();
+            $notes.insert(format!("{}.{name}", stringify!($Type)), offset_of!($Type, $field));
+        )*
+    )*};
+}
+
+#[test]
+fn the_layouts_are_those_that_the_ptx_was_compiled_with() {
+    let constants = [
+        ("MAX_THREADS", MAX_THREADS),
+        ("MAX_OPERANDS", MAX_OPERANDS),
+        ("MAX_QUEUES", MAX_QUEUES),
+        ("MAX_BLOCKS", MAX_BLOCKS),
+        ("HEADER_AREA", HEADER_AREA),
+        ("NO_PRE", NO_PRE.into()),
+        ("SEQUENCE_SHIFT", Fingerprint::SEQUENCE_SHIFT),
+        ("PEER", Place::Peer as u32),
+        ("LL", Protocol::LowLatency as u32),
+        ("SIMPLE", Protocol::Simple as u32),
+        ("MAX", OpKind::Max as u32),
+        ("POST", work::POST.into()),
+        ("F16", DataType::Float16 as u32),
+        ("BF16", DataType::Bfloat16 as u32),
+        ("E5M2", DataType::Float8E5M2 as u32),
+    ];
+    let mut ours = BTreeMap::from(constants.map(|(name, value)| (name.to_owned(), value as usize)));
+    ours.insert("Task.call".into(), offset_of!(Task, fingerprint.call));
+    layouts! { ours:
+        Geometry { block, total, input_stride, output_stride, start, end, chunk, rounds }
+        Task {
+            geometry, input, output, fingerprint as "bytes", scalar, original, cache, program_words,
+            next, data as "type", op, scaling, protocol, reach
+        }
+        Link { fifo, credit, counter, position, lent, peer, slots, protocols, sending, reach }
+        Lane { round, step, repetition, first_step, end_step }
+        Step { first_operand, first_block, span, repeat, sources, sinks, pre, post, lends, lent }
+        Operand { index, place }
+        Program {
+            status, calls, scratch, salt, slot_bytes, ll_slot_bytes, links, lanes, lanes_at,
+            steps_at, operands_at, order_at
+        }
+        Report { mismatch, ours, theirs, waiting, call }
+        Status { abort, reports }
+        Launch { spilled, words }
+        Proof { address, token }
+    }
+    for (target, ptx) in PTX {
+        let notes = ptx.lines().filter_map(|line| line.trim().strip_prefix("// layout "));
+        let notes = notes.map(|note| note.split_once(' ').unwrap());
+        let theirs = notes.map(|(name, value)| (name.to_owned(), value.parse().unwrap()));
+        assert_eq!(ours, theirs.collect(), "compute_{target}");
+        assert!(ptx.contains(&format!("ferrule_walk_param_0[{}]", size_of::<Launch>())));
+    }
+    assert!(size_of::<Launch>() <= 4096);
+}
+
+#[test]
+fn structures_that_are_sent_as_words_have_no_hidden_padding() {
+    assert_eq!(size_of::<Task>(), size_of::<Geometry>() + 7 * 8 + 2 * 4 + 8);
+    assert_eq!(size_of::<Link>(), 5 * 8 + 4 + 4);
+    assert_eq!(size_of::<Lane>(), 8 + 4 * 4);
+    assert_eq!(size_of::<Step>(), 4 * 4 + 8);
+    assert_eq!(size_of::<Operand>(), 4 + 4);
+    assert_eq!(size_of::<Program>(), 4 * 8 + 8 * 4);
+}
+
+#[test]
+fn each_gpu_gets_the_newest_ptx_that_it_can_run() {
+    let target = |capability| {
+        let lines = ptx(capability)?.to_str().unwrap().lines();
+        lines.filter_map(|line| line.strip_prefix(".target ")).next()
+    };
+    let expected = [None, Some("sm_70"), Some("sm_80"), Some("sm_90"), Some("sm_90")];
+    assert_eq!([61, 75, 89, 90, 120].map(target), expected);
+}
