@@ -1,0 +1,205 @@
+//! Making a link: shared memory where it can be proved, else the network.
+//!
+//! The lower rank offers a segment with a token in it. The higher one accepts by answering through
+//! the segment itself, or declines by letter. On the network each side listens, ships its handle,
+//! and connects to the other's.
+
+use crate::link::Kind;
+use crate::net::{NetLink, Network, net_error};
+use crate::process::Descriptor;
+use crate::shm::{Segment, ShmLink};
+use crate::{Error, Link, Mailbox, Result, Tag};
+use ferrule_base::{Channel, ErrorKind, Rank, info, warn};
+use ferrule_net::{Connector, Handle, Listener, Receiver, Sender};
+use serde::{Deserialize, Serialize};
+
+/// All that a rank needs to make links. But for `mailbox`, its ranks have agreed on it.
+#[derive(Clone)]
+pub struct Fabric {
+    /// For setting links up.
+    pub mailbox: Mailbox,
+    /// For links that do not go through shared memory.
+    pub network: Network,
+    /// The most payload in one slice, a multiple of 64.
+    pub slot_bytes: usize,
+    /// Whether ranks on one host may use shared memory.
+    pub shared_memory: bool,
+    /// Whether they may read each other's buffers in place.
+    pub direct_reads: bool,
+}
+
+impl Fabric {
+    /// Starts a link to `peer`, which must do the same. [`Link::flush`] completes it.
+    pub fn link(&self, peer: Rank, channel: Channel) -> Link {
+        let shared = self.shared_memory && self.mailbox.shares_host(peer);
+        self.start(peer, channel, 0, if shared { Stage::Sharing } else { Stage::Listen })
+    }
+
+    /// As [`Self::link`], but always over the network, through its `device`.
+    pub fn net_link(&self, peer: Rank, channel: Channel, device: usize) -> Link {
+        self.start(peer, channel, device, Stage::Listen)
+    }
+
+    fn start(&self, peer: Rank, channel: Channel, device: usize, stage: Stage) -> Link {
+        Link(Kind::Connecting(Box::new(Connecting {
+            fabric: self.clone(),
+            peer,
+            channel,
+            device,
+            stage,
+        })))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+enum Setup {
+    /// The segment's token, or why there is no segment.
+    Offer(Result<u64>),
+    Decline(Error),
+    Listening(Vec<u8>),
+}
+
+enum Stage {
+    Sharing,
+    Offered(Segment),
+    Listen,
+    Listening(Box<dyn Listener>),
+    Meeting {
+        listener: Box<dyn Listener>,
+        connector: Box<dyn Connector>,
+        sender: Option<Box<dyn Sender>>,
+        receiver: Option<Box<dyn Receiver>>,
+    },
+}
+
+pub(crate) struct Connecting {
+    fabric: Fabric,
+    peer: Rank,
+    channel: Channel,
+    device: usize,
+    stage: Stage,
+}
+
+impl Connecting {
+    #[cold]
+    pub(crate) fn poll(&mut self) -> Result<Option<Kind>> {
+        self.stage = match std::mem::replace(&mut self.stage, Stage::Listen) {
+            Stage::Sharing if self.is_lower() => self.offer(),
+            Stage::Sharing => match self.receive()? {
+                None => Stage::Sharing,
+                Some((Setup::Offer(Err(why)), _)) => self.fall_back(&why),
+                Some((Setup::Offer(Ok(token)), descriptors)) => {
+                    match Segment::accept(descriptors.first(), token, self.fabric.slot_bytes) {
+                        Ok(segment) => return Ok(Some(self.shared(segment))),
+                        Err(why) => {
+                            self.send(&Setup::Decline(why.clone()), Vec::new());
+                            self.fall_back(&why)
+                        }
+                    }
+                }
+                Some(_) => return Err(out_of_turn()),
+            },
+            // The mailbox first: a peer that has gone may have accepted just before.
+            Stage::Offered(segment) => match self.receive() {
+                _ if segment.is_accepted() => return Ok(Some(self.shared(segment))),
+                Ok(None) => Stage::Offered(segment),
+                Ok(Some((Setup::Decline(why), _))) => self.fall_back(&why),
+                Ok(Some(_)) => return Err(out_of_turn()),
+                Err(gone) => return Err(gone),
+            },
+            Stage::Listen => {
+                let listening = self.fabric.network.get()?.listen(self.device);
+                let (handle, listener) = listening.map_err(net_error)?;
+                self.send(&Setup::Listening(handle.0.into()), Vec::new());
+                Stage::Listening(listener)
+            }
+            Stage::Listening(listener) => match self.receive()? {
+                None => Stage::Listening(listener),
+                Some((Setup::Listening(handle), _)) => {
+                    let handle = Handle(handle.try_into().map_err(|_| out_of_turn())?);
+                    let connector = self.fabric.network.get()?.connect(self.device, &handle);
+                    Stage::Meeting {
+                        listener,
+                        connector: connector.map_err(net_error)?,
+                        sender: None,
+                        receiver: None,
+                    }
+                }
+                Some(_) => return Err(out_of_turn()),
+            },
+            Stage::Meeting { mut listener, mut connector, mut sender, mut receiver } => {
+                if sender.is_none() {
+                    sender = connector.poll().map_err(net_error)?;
+                }
+                if receiver.is_none() {
+                    receiver = listener.accept().map_err(net_error)?;
+                }
+                match (sender, receiver) {
+                    (Some(sender), Some(receiver)) => {
+                        return self.networked(sender, receiver).map(Some);
+                    }
+                    (sender, receiver) => Stage::Meeting { listener, connector, sender, receiver },
+                }
+            }
+        };
+        Ok(None)
+    }
+
+    fn offer(&self) -> Stage {
+        match Segment::create(self.fabric.slot_bytes) {
+            Ok((segment, file)) => {
+                self.send(&Setup::Offer(Ok(segment.token())), vec![file]);
+                Stage::Offered(segment)
+            }
+            Err(why) => {
+                self.send(&Setup::Offer(Err(why.clone())), Vec::new());
+                self.fall_back(&why)
+            }
+        }
+    }
+
+    fn fall_back(&self, why: &Error) -> Stage {
+        if self.is_lower() {
+            let (rank, peer) = (self.fabric.mailbox.rank(), self.peer);
+            warn!("ranks {rank} and {peer} share a host but will use the network: {why}");
+        }
+        Stage::Listen
+    }
+
+    fn shared(&self, segment: Segment) -> Kind {
+        self.report(format_args!("SHM"));
+        Kind::Shm(ShmLink::new(segment, self.is_lower(), &self.fabric, self.peer, self.channel))
+    }
+
+    fn networked(&self, sender: Box<dyn Sender>, receiver: Box<dyn Receiver>) -> Result<Kind> {
+        let net = self.fabric.network.get()?;
+        self.report(format_args!("NET/{}/{}", net.name(), self.device));
+        let link =
+            NetLink::new(sender, receiver, &net.devices()[self.device], self.fabric.slot_bytes);
+        Ok(Kind::Net(Box::new(link)))
+    }
+
+    fn report(&self, way: std::fmt::Arguments<'_>) {
+        // NCCL's form: the channel, then 0 for collectives or 1 for sends and receives.
+        let (channel, set) = (self.channel.0 % Channel::LIMIT, self.channel.0 / Channel::LIMIT);
+        let (rank, peer) = (self.fabric.mailbox.rank(), self.peer);
+        info!(Init, "Channel {channel:02}/{set} : {rank}[host] -> {peer}[host] via {way}");
+    }
+
+    fn is_lower(&self) -> bool {
+        self.fabric.mailbox.rank() < self.peer
+    }
+
+    fn send(&self, setup: &Setup, descriptors: Vec<Descriptor>) {
+        self.fabric.mailbox.send_value(self.peer, Tag::Link(self.channel.0), setup, descriptors);
+    }
+
+    fn receive(&self) -> Result<Option<(Setup, Vec<Descriptor>)>> {
+        let letter = self.fabric.mailbox.try_receive(self.peer, Tag::Link(self.channel.0))?;
+        letter.map(|letter| Ok((letter.value()?, letter.descriptors))).transpose()
+    }
+}
+
+fn out_of_turn() -> Error {
+    Error::new(ErrorKind::Internal, "a peer spoke out of turn while setting up a link")
+}

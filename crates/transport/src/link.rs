@@ -1,0 +1,129 @@
+//! A link: the two connections between two ranks on one channel, whatever carries them.
+
+use crate::Result;
+use crate::connect::Connecting;
+use crate::net::NetLink;
+use crate::shm::ShmLink;
+use ferrule_base::{Fingerprint, Protocol};
+use std::time::Duration;
+
+/// Slices that may be on their way in each direction of a link.
+pub const SLOTS: u64 = 8;
+
+/// A slice that has arrived. Its memory is valid until [`Link::release`].
+#[derive(Clone, Copy, Debug)]
+pub struct Slice {
+    /// Its first byte.
+    pub data: *const u8,
+    /// Its length.
+    pub bytes: usize,
+    /// The call that the sender was in.
+    pub fingerprint: Fingerprint,
+}
+
+/// A FIFO of slices in each direction, driven by the thread that uses it. No method waits.
+///
+/// To send: [`reserve`](Self::reserve), then either fill the [`slot`](Self::slot) and
+/// [`publish`](Self::publish), or [`lend`](Self::lend). To receive: [`has_slice`](Self::has_slice),
+/// [`take`](Self::take), [`release`](Self::release). Between turns: [`flush`](Self::flush). Once a
+/// link is dropped, no peer or NIC touches what it lent.
+pub struct Link(pub(crate) Kind);
+
+pub(crate) enum Kind {
+    Shm(ShmLink),
+    Net(Box<NetLink>),
+    Connecting(Box<Connecting>),
+}
+
+/// Calls a method of a connected link; `$otherwise` stands for one that is not yet.
+macro_rules! dispatch {
+    ($self:ident.$method:ident($($argument:expr),*)) => {
+        dispatch!($self.$method($($argument),*), unreachable!("the link is not connected"))
+    };
+    ($self:ident.$method:ident($($argument:expr),*), $otherwise:expr) => {
+        match &mut $self.0 {
+            Kind::Shm(link) => link.$method($($argument),*),
+            Kind::Net(link) => link.$method($($argument),*),
+            Kind::Connecting(_) => $otherwise,
+        }
+    };
+}
+
+impl Link {
+    /// Whether there is room for a slice of `bytes`, which is at most a slot.
+    #[inline]
+    pub fn reserve(&mut self, bytes: usize) -> Result<bool> {
+        dispatch!(self.reserve(bytes), Ok(false))
+    }
+
+    /// Where to write the reserved slice.
+    #[inline]
+    pub fn slot(&mut self, bytes: usize, protocol: Protocol) -> *mut u8 {
+        dispatch!(self.slot(bytes, protocol))
+    }
+
+    /// Sends what was written to the slot, which was asked for with the same arguments.
+    #[inline]
+    pub fn publish(&mut self, fingerprint: Fingerprint, bytes: usize, protocol: Protocol) {
+        dispatch!(self.publish(fingerprint, bytes, protocol))
+    }
+
+    /// Whether this memory can go without a copy, and is large enough for that to pay.
+    #[inline]
+    pub fn can_lend(&mut self, data: *const u8, bytes: usize) -> bool {
+        dispatch!(self.can_lend(data, bytes), false)
+    }
+
+    /// Sends the reserved slice from where it lies.
+    ///
+    /// # Safety
+    /// [`Self::can_lend`] has just agreed. The memory stays readable until [`Self::flush`] says
+    /// that all is settled or the link is dropped, and unchanged until the peer has released it.
+    #[inline]
+    pub unsafe fn lend(&mut self, fingerprint: Fingerprint, data: *const u8, bytes: usize) {
+        dispatch!(self.lend(fingerprint, data, bytes))
+    }
+
+    /// Whether the next slice has arrived. The arguments say what is expected, and are only a hint.
+    #[inline]
+    pub fn has_slice(&mut self, bytes: usize, protocol: Protocol) -> Result<bool> {
+        dispatch!(self.has_slice(bytes, protocol), Ok(false))
+    }
+
+    /// The slice that has arrived. Release it promptly, or drop the link: a peer that aborts may
+    /// be waiting to get its memory back.
+    #[inline]
+    pub fn take(&mut self) -> Result<Slice> {
+        dispatch!(self.take())
+    }
+
+    /// Frees the slice that was taken. An error means that what was read cannot be trusted.
+    #[inline]
+    pub fn release(&mut self) -> Result<()> {
+        dispatch!(self.release())
+    }
+
+    /// Moves set-up and held-back slices along. Says whether all is settled: all that was sent will
+    /// arrive with no more help from this rank, and all that was lent is back.
+    #[inline]
+    pub fn flush(&mut self) -> Result<bool> {
+        match &mut self.0 {
+            Kind::Shm(link) => Ok(link.is_settled()),
+            Kind::Net(link) => link.flush(),
+            Kind::Connecting(connecting) => {
+                if let Some(connected) = connecting.poll()? {
+                    self.0 = connected;
+                }
+                Ok(false)
+            }
+        }
+    }
+
+    /// How long a peer's last slices may still be on their way after it is known to have gone.
+    pub fn lag(&self) -> Duration {
+        match self.0 {
+            Kind::Shm(_) => Duration::ZERO,
+            Kind::Net(_) | Kind::Connecting(_) => Duration::from_secs(2),
+        }
+    }
+}

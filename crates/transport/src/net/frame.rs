@@ -1,0 +1,32 @@
+//! What goes into a plugin's messages: one or more frames, each a header and then a payload padded
+//! to a cache line. Small slices of one group share a message.
+
+use ferrule_base::Fingerprint;
+
+pub(super) const HEADER_BYTES: usize = size_of::<Header>();
+
+/// Only an acknowledgement.
+pub(super) const NO_SLICE: u32 = 1;
+/// The slice follows the header.
+pub(super) const COPIED: u32 = 2;
+/// The slice is the whole of the next message, and its sender waits for the acknowledgement.
+pub(super) const LENT: u32 = 3;
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub(super) struct Header {
+    /// Slices sent before this frame.
+    pub number: u64,
+    /// Slices of the other direction that have been released.
+    pub acknowledged: u64,
+    pub fingerprint: Fingerprint,
+    pub bytes: u32,
+    pub kind: u32,
+    /// Zero, so that no stray memory goes on the wire.
+    pub padding: [u64; 3],
+}
+
+/// The length of a frame that carries `bytes`.
+pub(super) fn frame_bytes(bytes: usize) -> usize {
+    HEADER_BYTES + bytes.next_multiple_of(HEADER_BYTES)
+}

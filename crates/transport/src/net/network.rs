@@ -1,0 +1,116 @@
+//! Finding and starting the network back end.
+
+use crate::process::{Descriptor, PerProcess, lock};
+use crate::{Error, Result};
+use ferrule_base::log::{self, Level, Subsystem};
+use ferrule_base::settings::{Origin, Settings};
+use ferrule_base::{ErrorKind, warn};
+use ferrule_net::{Host, Net};
+use std::collections::HashMap;
+use std::ffi::{CStr, OsStr};
+use std::net::SocketAddr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock};
+
+/// The back ends that have been started, by the variables that they saw.
+type Started = HashMap<Vec<(String, String)>, &'static dyn Net>;
+static STARTED: PerProcess<Mutex<Started>> = PerProcess::new();
+
+/// The network back end that some settings choose. It is started when first needed.
+#[derive(Clone)]
+pub struct Network(Arc<(Settings, OnceLock<Result<&'static dyn Net>>)>);
+
+impl Network {
+    /// The back end for `settings`.
+    pub fn new(settings: &Settings) -> Self {
+        Self(Arc::new((settings.clone(), OnceLock::new())))
+    }
+
+    /// The started back end. The first call may block, as plugins may.
+    pub fn get(&self) -> Result<&'static dyn Net> {
+        let (settings, net) = &*self.0;
+        net.get_or_init(|| start(settings)).clone()
+    }
+}
+
+fn start(settings: &Settings) -> Result<&'static dyn Net> {
+    let variables = || settings.variables().iter();
+    let key = variables().map(|(name, variable)| (name.into(), variable.value.clone())).collect();
+    let mut started = lock(STARTED.get());
+    if let Some(&net) = started.get(&key) {
+        return Ok(net);
+    }
+    for (name, variable) in variables().filter(|(_, each)| matches!(each.origin, Origin::File(..)))
+    {
+        if std::env::var_os(name).is_none_or(|value| value.is_empty()) {
+            // SAFETY: not against a thread of the application that reads the environment just now.
+            // But C plugins look nowhere else, and NCCL does the same for them.
+            unsafe { std::env::set_var(name, &variable.value) };
+        }
+    }
+    let selected =
+        ferrule_net::select(&host(settings), plugin_folder().as_deref(), ferrule_net_socket::init);
+    let net: &'static dyn Net = Box::leak(selected.map_err(net_error)?.net);
+    started.insert(key, net);
+    Ok(net)
+}
+
+fn host(settings: &Settings) -> Host {
+    let variables = settings.variables().clone();
+    let log = |level, line: &str| {
+        let level = match level {
+            ferrule_net::Level::Warn => return warn!("{line}"),
+            ferrule_net::Level::Info => Level::Info,
+            ferrule_net::Level::Trace => Level::Trace,
+        };
+        if log::enabled(level, Subsystem::Init) || log::enabled(level, Subsystem::Net) {
+            log::print(level, format_args!("{line}"));
+        }
+    };
+    let look_up = move |name: &str| match name.starts_with("NCCL_") || name.starts_with("FERRULE_")
+    {
+        true => variables.get(name).map(String::from),
+        false => variables.get(name).map(String::from).or_else(|| std::env::var(name).ok()),
+    };
+    Host::new(log, look_up)
+}
+
+/// The folder of the library that holds this code, or for a program, the `lib` beside its `bin`.
+fn plugin_folder() -> Option<PathBuf> {
+    // SAFETY: all zeros is a valid `Dl_info`.
+    let mut found: libc::Dl_info = unsafe { std::mem::zeroed() };
+    // SAFETY: dladdr only fills `found`.
+    let known = unsafe { libc::dladdr(plugin_folder as *const _, &mut found) } != 0;
+    // SAFETY: the name, if any, lives as long as this code is loaded.
+    let name = (known && !found.dli_fname.is_null())
+        .then(|| unsafe { CStr::from_ptr(found.dli_fname) })?;
+    let path = Path::new(OsStr::from_bytes(name.to_bytes()));
+    if path.file_name()?.as_bytes().windows(3).any(|part| part == b".so") {
+        return Some(path.canonicalize().ok()?.parent()?.into());
+    }
+    Some(std::env::current_exe().ok()?.parent()?.parent()?.join("lib"))
+}
+
+/// The control plane's TCP listener, on an interface and port chosen as the TCP back end's are.
+pub(crate) fn listen_for_control(settings: &Settings) -> Result<(Descriptor, SocketAddr)> {
+    let host = host(settings);
+    let interfaces = ferrule_net_socket::interfaces(&host).map_err(net_error)?;
+    let none = || Error::new(ErrorKind::System, "no network interface is usable");
+    let wanted = interfaces.first().ok_or_else(none)?.address;
+    let ports = ferrule_net_socket::port_range(&host).map_err(net_error)?;
+    let listener = ferrule_net_socket::bind_listener(wanted, ports.as_ref()).map_err(net_error)?;
+    let address = listener.local_addr().map_err(|cause| Error::system("find our port", cause))?;
+    Ok((Descriptor::adopt(listener), address))
+}
+
+#[cold]
+pub(crate) fn net_error(error: ferrule_net::Error) -> Error {
+    let kind = match error.kind() {
+        ferrule_net::ErrorKind::Closed => ErrorKind::Remote,
+        ferrule_net::ErrorKind::InvalidUsage => ErrorKind::InvalidUsage,
+        ferrule_net::ErrorKind::System => ErrorKind::System,
+        _ => ErrorKind::Internal,
+    };
+    Error::new(kind, error)
+}

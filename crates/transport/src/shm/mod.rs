@@ -1,0 +1,110 @@
+//! Links through shared memory.
+
+mod buffer;
+mod fifo;
+mod loans;
+mod segment;
+
+pub use buffer::SharedBuffer;
+pub use fifo::LOW_LATENCY_BYTES;
+pub(crate) use segment::Segment;
+
+use crate::{Error, Fabric, Result, Slice};
+use ferrule_base::{Channel, ErrorKind, Fingerprint, Protocol, Rank};
+use fifo::{Arrival, Reader, Writer};
+use loans::Loans;
+
+/// No link lends less: a copy is cheaper than waiting for the peer to hand the memory back.
+pub const LEAST_LOAN: usize = 8 << 10;
+
+pub(crate) struct ShmLink {
+    writer: Writer,
+    reader: Reader,
+    loans: Box<Loans>,
+    /// Behind `writer` and `reader`.
+    segment: Segment,
+}
+
+impl ShmLink {
+    pub(crate) fn new(
+        segment: Segment,
+        lower: bool,
+        fabric: &Fabric,
+        peer: Rank,
+        channel: Channel,
+    ) -> Self {
+        // SAFETY: the two ranks take opposite ends, and the segment lives as long as they do.
+        let (writer, reader) =
+            unsafe { (Writer::new(segment.fifo(lower)), Reader::new(segment.fifo(!lower))) };
+        Self { writer, reader, loans: Box::new(Loans::new(fabric, peer, channel)), segment }
+    }
+
+    #[inline]
+    pub(crate) fn reserve(&mut self, _bytes: usize) -> Result<bool> {
+        Ok(self.writer.has_room())
+    }
+
+    #[inline]
+    pub(crate) fn slot(&mut self, bytes: usize, protocol: Protocol) -> *mut u8 {
+        self.writer.slot(bytes, protocol)
+    }
+
+    #[inline]
+    pub(crate) fn publish(&mut self, fingerprint: Fingerprint, bytes: usize, protocol: Protocol) {
+        self.writer.publish(fingerprint, bytes, protocol, self.reader.released());
+    }
+
+    #[inline]
+    pub(crate) fn can_lend(&mut self, data: *const u8, bytes: usize) -> bool {
+        bytes >= LEAST_LOAN && self.loans.locate(data, bytes).is_some()
+    }
+
+    pub(crate) fn lend(&mut self, fingerprint: Fingerprint, data: *const u8, bytes: usize) {
+        let loan = self.loans.locate(data, bytes).expect("can_lend has agreed");
+        self.writer.lend(fingerprint, bytes, loan, self.reader.released());
+    }
+
+    #[inline]
+    pub(crate) fn has_slice(&mut self, bytes: usize, protocol: Protocol) -> Result<bool> {
+        match self.reader.peek(bytes, protocol) {
+            None => Ok(false),
+            Some(Arrival::Copy) => Ok(true),
+            Some(Arrival::Loan(loan, bytes)) => Ok(self.loans.resolve(loan, bytes)?.is_some()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn take(&mut self) -> Result<Slice> {
+        let (mut slice, loan, credit) = self.reader.take().ok_or_else(withdrawn)?;
+        self.writer.credit(credit);
+        if let Some(loan) = loan {
+            slice.data = self.loans.resolve(loan, slice.bytes)?.expect("has_slice has found it");
+        }
+        Ok(slice)
+    }
+
+    #[inline]
+    pub(crate) fn release(&mut self) -> Result<()> {
+        if self.reader.release() { Ok(()) } else { Err(withdrawn()) }
+    }
+
+    #[inline]
+    pub(crate) fn is_settled(&mut self) -> bool {
+        self.writer.is_settled()
+    }
+}
+
+impl Drop for ShmLink {
+    fn drop(&mut self) {
+        if !self.segment.is_inherited() {
+            self.reader.abandon();
+            // Another process reads through a mapping of its own, so cannot be harmed or do harm.
+            self.writer.withdraw(self.loans.is_within_process());
+        }
+    }
+}
+
+#[cold]
+fn withdrawn() -> Error {
+    Error::new(ErrorKind::Remote, "the peer gave up the call while its buffer was being read")
+}
