@@ -1,0 +1,88 @@
+//! A rank's links, each made when first needed.
+
+use crate::Error;
+use ferrule_base::{Channel, Fingerprint, Rank};
+use ferrule_transport::{Fabric, Link, Mailbox};
+use std::collections::HashMap;
+
+/// Indices of a port's two directions.
+pub(super) const IN: usize = 0;
+pub(super) const OUT: usize = 1;
+
+/// A link, and whose turn it is to use it.
+pub(super) struct Port {
+    pub link: Link,
+    pub peer: Rank,
+    /// Slices that have passed in each direction.
+    pub passed: [u64; 2],
+    /// Slices that will have, once all started calls have ended. A call's turn comes when `passed`
+    /// reaches what this was as it started.
+    pub promised: [u64; 2],
+    /// Receives and sends that have been started: their sequence numbers.
+    pub transfers: [u64; 2],
+    /// Whether the running step lends its result to this port's peer, rather than copying it.
+    pub is_lending: bool,
+    /// The latest running call that uses it, if any.
+    pub user: Option<Fingerprint>,
+}
+
+pub(super) struct Ports {
+    fabric: Fabric,
+    numbers: HashMap<(Rank, Channel), u32>,
+    pub all: Vec<Port>,
+}
+
+impl Ports {
+    pub(super) fn new(fabric: Fabric) -> Self {
+        Self { fabric, numbers: HashMap::new(), all: Vec::new() }
+    }
+
+    pub(super) fn mailbox(&self) -> &Mailbox {
+        &self.fabric.mailbox
+    }
+
+    /// The index in `all` of the port to `peer` on `channel`.
+    pub(super) fn number(&mut self, peer: Rank, channel: Channel) -> u32 {
+        *self.numbers.entry((peer, channel)).or_insert_with(|| {
+            let link = self.fabric.link(peer, channel);
+            self.all.push(Port {
+                link,
+                peer,
+                passed: [0; 2],
+                promised: [0; 2],
+                transfers: [0; 2],
+                is_lending: false,
+                user: None,
+            });
+            self.all.len() as u32 - 1
+        })
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.numbers.clear();
+        self.all.clear();
+    }
+
+    /// Puts a fault of port `number` in words.
+    #[cold]
+    pub(super) fn blame(&self, number: u32, call: Fingerprint, fault: Fault) -> Error {
+        let peer = self.mailbox().describe(self.all[number as usize].peer);
+        match fault {
+            Fault::Link(error) => Error::from(error).context(format_args!("in {call} with {peer}")),
+            Fault::Mismatch(theirs) if theirs == call => Error::usage(format_args!(
+                "{peer} cuts {call} into other slices: all ranks must give a call the same config"
+            )),
+            Fault::Mismatch(theirs) => Error::usage(format_args!(
+                "ranks disagree: rank {} called {call}, but {peer} called {theirs}",
+                self.mailbox().rank()
+            )),
+        }
+    }
+}
+
+/// What can go wrong at a port.
+pub(super) enum Fault {
+    Link(ferrule_transport::Error),
+    /// A slice came from this call, or with another length than ours.
+    Mismatch(Fingerprint),
+}

@@ -1,0 +1,160 @@
+//! Calls that run at the same time, each taking its turn on the ports that they share.
+
+use super::Wait;
+use super::lane::{Lane, Task, Workspace};
+use super::planner::{Part, Planner};
+use super::ports::{Fault, IN, OUT, Ports};
+use crate::Result;
+use crate::call::{Call, Route};
+use crate::raw::Scalar;
+use ferrule_base::{Channel, Collective, Fingerprint, info};
+use ferrule_graph::Machine;
+use ferrule_kernels::host::Reducer;
+
+/// From this size an output would only push other data out of the caches.
+const LEAST_STREAMED: usize = 8 << 20;
+
+#[derive(Default)]
+pub(super) struct Stage {
+    /// Those that have not ended, in the order of their calls.
+    lanes: Vec<Lane>,
+    /// The ports that the calls use. The stage is over when its lanes are, and these are settled.
+    ports: Vec<u32>,
+    workspace: Workspace,
+}
+
+impl Stage {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.lanes.is_empty() && self.ports.is_empty()
+    }
+
+    /// Starts `call`. `sequence` is its number if it is a collective.
+    #[inline]
+    pub(super) fn add(
+        &mut self,
+        call: &Call,
+        mut sequence: u64,
+        planner: &mut Planner,
+        ports: &mut Ports,
+    ) {
+        let plan = planner.plan(call, ports);
+        if let Route::Send(_) | Route::Receive(_) = call.route {
+            let port =
+                &mut ports.all[planner.programs[plan.first.program as usize].ports[0].0 as usize];
+            let count =
+                &mut port.transfers[if matches!(call.route, Route::Send(_)) { OUT } else { IN }];
+            sequence = std::mem::replace(count, *count + 1);
+        }
+        let fingerprint = Fingerprint::new(&call.signature, sequence);
+        info!(
+            Coll,
+            "{fingerprint}: sendbuff {:#x} recvbuff {:#x} {:?} Algo {} proto {}",
+            call.input.address,
+            call.output.address,
+            call.route,
+            plan.choice.algorithm,
+            plan.choice.protocol
+        );
+
+        let is_in_place = call.is_in_place();
+        let task = Task {
+            fingerprint,
+            input: call.input.address,
+            output: call.output.address,
+            reducer: reducer(call, planner.model().machine()),
+            protocol: plan.choice.protocol,
+            is_in_place,
+            // Schedules do not provide for an all-to-all in place, but copying makes it safe.
+            lends: !(is_in_place && call.signature.collective == Collective::AllToAll),
+            streams: !is_in_place && call.output.bytes >= LEAST_STREAMED,
+        };
+        self.add_part(&task, &plan.first, planner, ports);
+        for channel in 1..plan.choice.channels {
+            let part = planner.part(call, &plan.choice, Channel(channel), ports);
+            self.add_part(&task, &part, planner, ports);
+        }
+    }
+
+    #[inline]
+    fn add_part(&mut self, task: &Task, part: &Part, planner: &Planner, ports: &mut Ports) {
+        let program = &planner.programs[part.program as usize];
+        let first_turn = self.workspace.turns.len();
+        for &(number, slices) in &program.ports {
+            let port = &mut ports.all[number as usize];
+            if port.user.replace(task.fingerprint).is_none() {
+                self.ports.push(number);
+            }
+            self.workspace.turns.push(port.promised);
+            port.promised =
+                [IN, OUT].map(|way| port.promised[way] + slices[way] * part.geometry.rounds);
+        }
+        let scratch =
+            self.workspace.take_scratch(u64::from(program.schedule.scratch) * part.geometry.chunk);
+        for &steps in &program.schedule.lanes {
+            self.lanes.push(Lane::new(*task, *part, steps, first_turn, scratch));
+        }
+    }
+
+    /// Runs each lane until it has to wait, and says whether anything moved.
+    #[inline]
+    pub(super) fn poll(&mut self, planner: &Planner, ports: &mut Ports) -> Result<bool> {
+        let (mut moved, mut any_ended) = (false, false);
+        for lane in &mut self.lanes {
+            moved |= lane.advance(&planner.programs, ports, &mut self.workspace)?;
+            any_ended |= lane.has_ended();
+        }
+        if any_ended {
+            self.lanes.retain(|lane| !lane.has_ended());
+        }
+        let mut is_settled = true;
+        for &number in &self.ports {
+            is_settled &= flush(ports, number)?;
+        }
+        if is_settled && self.lanes.is_empty() {
+            self.ports.drain(..).for_each(|number| ports.all[number as usize].user = None);
+            self.workspace.clear();
+            moved = true;
+        }
+        Ok(moved)
+    }
+
+    pub(super) fn waits(&mut self, planner: &Planner, ports: &mut Ports) -> Result<Vec<Wait>> {
+        let mut blocked = Vec::new();
+        for lane in &self.lanes {
+            lane.obstacles(&planner.programs, ports, &self.workspace, &mut blocked)?;
+        }
+        for &number in &self.ports {
+            if !flush(ports, number)? {
+                blocked.extend(ports.all[number as usize].user.map(|call| (number, call)));
+            }
+        }
+        let wait = |(number, call): (u32, Fingerprint)| {
+            let port = &ports.all[number as usize];
+            Wait { peer: port.peer, call, lag: port.link.lag() }
+        };
+        Ok(blocked.into_iter().map(wait).collect())
+    }
+}
+
+#[inline]
+fn flush(ports: &mut Ports, number: u32) -> Result<bool> {
+    let port = &mut ports.all[number as usize];
+    port.link.flush().map_err(|error| {
+        ports.blame(number, ports.all[number as usize].user.unwrap_or_default(), Fault::Link(error))
+    })
+}
+
+#[inline]
+fn reducer(call: &Call, machine: &Machine) -> Reducer {
+    let Some((data, op)) = call.signature.reduction else { return Reducer::COPY };
+    let scalar = match call.scalar {
+        Scalar::Bits(bits) => bits,
+        // SAFETY: it is one of the call's buffers, which are valid while it runs.
+        Scalar::At(address) => unsafe {
+            Scalar::read(std::ptr::with_exposed_provenance(address), data)
+        },
+    };
+    let new = if machine.deterministic { Reducer::deterministic } else { Reducer::new };
+    new(data, op, scalar, machine.ranks)
+}

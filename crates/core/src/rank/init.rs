@@ -1,0 +1,233 @@
+//! Init: meet the other ranks, agree on terms, and set an executor up.
+
+use super::family::Parent;
+use super::terms::{Card, Terms};
+use super::{Engine, Membership, RankState, Work};
+use crate::{Config, Device, Error, Result, UniqueId, cuda, host};
+use ferrule_base::settings::{DeviceKind, Settings};
+use ferrule_base::{Rank, info, stable_hash};
+use ferrule_graph::CostModel;
+use ferrule_transport::process::Generation;
+use ferrule_transport::{Joining, Mailbox, Member, Tag, Venue};
+use std::sync::{Arc, Mutex};
+
+/// Where and as whom a rank joins.
+pub(super) struct Invitation {
+    pub place: Place,
+    pub rank: Rank,
+    pub size: u32,
+    /// Ranks of one colour make a communicator, in the order of their keys.
+    pub choice: (Option<u32>, i32),
+    pub parent: Option<Parent>,
+}
+
+pub(super) enum Place {
+    /// A venue, and a number that is unique to it.
+    Known(Venue, u64),
+    /// That of the id which some rank of the parent sends with this tag.
+    Announced(Mailbox, Tag),
+}
+
+impl From<&UniqueId> for Place {
+    fn from(id: &UniqueId) -> Self {
+        Self::Known((&id.0).into(), id.0.number())
+    }
+}
+
+pub(super) struct Init {
+    invitation: Invitation,
+    stage: Stage,
+}
+
+enum Stage {
+    Invited,
+    Joining(Joining, u64),
+    Gpu(Box<cuda::Setup>, Box<Terms>),
+}
+
+impl RankState {
+    /// Starts to join as `rank` of `size`. [`Ticket::init`](super::Ticket::init) sees it through.
+    pub(crate) fn join(id: &UniqueId, rank: i64, size: i64, config: &Config) -> Result<Arc<Self>> {
+        let size = checked_size("nranks", size)?;
+        let rank =
+            u32::try_from(rank).ok().filter(|&rank| rank < size).map(Rank).ok_or_else(|| {
+                Error::argument(format_args!(
+                    "rank {rank} is out of range: ranks go from 0 to {}",
+                    size - 1
+                ))
+            })?;
+        Self::new(
+            Invitation { place: id.into(), rank, size, choice: (Some(0), 0), parent: None },
+            config.clone(),
+        )
+    }
+
+    /// Starts all ranks of a new communicator in this process.
+    pub(crate) fn join_all(size: i64, config: impl Fn(u32) -> Config) -> Result<Vec<Arc<Self>>> {
+        let ranks = 0..checked_size("ndev", size)?;
+        let id = config(0).unique_id()?;
+        let joined: Result<_> =
+            ranks.map(|rank| Self::join(&id, rank.into(), size, &config(rank))).collect();
+        joined.inspect_err(|_| id.0.withdraw())
+    }
+
+    fn admit(&self, terms: &Terms, model: &CostModel, monitor: Option<Arc<cuda::Monitor>>) {
+        let Terms { rank, size, id, .. } = *terms;
+        let device =
+            self.gpu.as_ref().map_or("host".into(), |gpu| format!("cudaDev {}", gpu.ordinal()));
+        info!(Init, "comm {id:#x} rank {rank} nranks {size} {device} - Init COMPLETE");
+        let (mailbox, is_crowded) = (terms.fabric.mailbox.clone(), terms.ranks_per_core > 1.0);
+        self.membership.get_or_init(|| Membership {
+            rank,
+            size,
+            id,
+            mailbox,
+            model: model.clone(),
+            is_crowded,
+            monitor,
+        });
+    }
+
+    pub(super) fn new(invitation: Invitation, config: Config) -> Result<Arc<Self>> {
+        let settings = config.settings()?;
+        let gpu = open_gpu(config.device, &settings)?;
+        let label = match config.device {
+            Device::AutoNumbered(number) => Some(number),
+            _ => invitation.parent.as_ref().and_then(Parent::device_number),
+        };
+        let device_number = gpu.as_ref().map(cuda::Device::ordinal).or(label);
+        let mut init = Init { invitation, stage: Stage::Invited };
+        init.arrive(&settings, gpu.as_ref())?;
+        Ok(Arc::new(Self {
+            settings,
+            config,
+            gpu,
+            device_number,
+            generation: Generation::current(),
+            membership: Default::default(),
+            work: Mutex::new(Work {
+                engine: Engine::Init(Box::new(init)),
+                stall: Default::default(),
+            }),
+            issued: 1.into(),
+            completed: 0.into(),
+            flags: 0.into(),
+            failure: Default::default(),
+            stop: Default::default(),
+            children_joining: 0.into(),
+            family: Default::default(),
+            resources: Default::default(),
+        }))
+    }
+}
+
+pub(super) fn checked_size(name: &str, size: i64) -> Result<u32> {
+    u32::try_from(size).ok().filter(|size| (1..=Rank::LIMIT).contains(size)).ok_or_else(|| {
+        Error::argument(format_args!(
+            "{name} {size} is out of range: a communicator has 1 to {} ranks",
+            Rank::LIMIT
+        ))
+    })
+}
+
+/// The GPU that `device` stands for, or `None` for the host.
+pub(crate) fn open_gpu(device: Device, settings: &Settings) -> Result<Option<cuda::Device>> {
+    let (kind, ordinal) = match device {
+        Device::Auto => (settings.device, None),
+        Device::AutoNumbered(number) => (settings.device, Some(number)),
+        Device::Host => (DeviceKind::Host, None),
+        Device::Cuda(ordinal) => (DeviceKind::Cuda, Some(ordinal)),
+    };
+    if kind == DeviceKind::Host {
+        return Ok(None);
+    }
+    match cuda::Device::open(ordinal, settings)? {
+        None if kind == DeviceKind::Cuda => Err(Error::usage(
+            "a GPU is required (as by FERRULE_DEVICE=cuda), but there is no NVIDIA driver or device",
+        )),
+        gpu => Ok(gpu),
+    }
+}
+
+impl Init {
+    /// The rank's number at the meeting.
+    pub(super) fn rank(&self) -> Rank {
+        self.invitation.rank
+    }
+
+    /// Whom init waits for, in words.
+    pub(super) fn awaited(&self) -> String {
+        match &self.stage {
+            Stage::Invited => "a rank to call ncclCommGetUniqueId".into(),
+            Stage::Joining(joining, _) => joining.absent(),
+            Stage::Gpu(..) => "the other ranks to connect their GPUs".into(),
+        }
+    }
+
+    /// Joins the meeting, once it is known where it is.
+    fn arrive(&mut self, settings: &Settings, gpu: Option<&cuda::Device>) -> Result<()> {
+        let Invitation { place, rank, size, choice, .. } = &mut self.invitation;
+        if let Place::Announced(mailbox, tag) = place
+            && let Some(letter) = mailbox.try_receive_any(*tag)
+        {
+            *place = (&UniqueId(letter.value()?)).into();
+        }
+        if let Place::Known(venue, number) = *place {
+            let card = Card::new(settings, gpu, *choice).to_bytes();
+            self.stage = Stage::Joining(Joining::new(venue, *rank, *size, card, settings)?, number);
+        }
+        Ok(())
+    }
+
+    /// Gives the engine, and sets `state`'s membership, once init is done.
+    pub(super) fn poll(&mut self, state: &RankState) -> Result<Option<Engine>> {
+        self.invitation.parent.as_ref().map_or(Ok(()), Parent::check)?;
+        match &mut self.stage {
+            Stage::Invited => self.arrive(&state.settings, state.gpu.as_ref())?,
+            Stage::Joining(joining, number) => {
+                let Some(roster) = joining.poll()? else { return Ok(None) };
+                let Some(color) = self.invitation.choice.0 else { return Ok(Some(Engine::None)) };
+                let (rank, members, cards) = select(roster, color, self.invitation.rank)?;
+                let id = stable_hash(
+                    [number.to_le_bytes(), u64::from(color).to_le_bytes()].as_flattened(),
+                );
+                let terms = Terms::new(joining.mailbox(rank, members), cards, id, &state.settings)?;
+                if state.settings.net.is_some()
+                    || terms.host_count() > 1
+                    || !terms.fabric.shared_memory
+                {
+                    terms.fabric.network.get()?;
+                }
+                let Some(gpu) = &state.gpu else {
+                    let engine = host::Engine::new(&terms)?;
+                    state.admit(&terms, engine.model(), None);
+                    return Ok(Some(Engine::Host(Box::new(engine))));
+                };
+                let setup = cuda::Setup::new(gpu, &terms, &state.settings)?;
+                self.stage = Stage::Gpu(Box::new(setup), Box::new(terms));
+            }
+            Stage::Gpu(setup, terms) => {
+                let Some(engine) = setup.poll()? else { return Ok(None) };
+                state.admit(terms, engine.model(), Some(engine.monitor()));
+                return Ok(Some(Engine::Cuda(Box::new(engine))));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// The ranks of `color` in their new order, with their cards, and the place of `me` among them.
+fn select(roster: Vec<Member>, color: u32, me: Rank) -> Result<(Rank, Vec<Member>, Vec<Card>)> {
+    let mut chosen = Vec::new();
+    for (rank, member) in roster.into_iter().enumerate() {
+        let card = Card::of(&member)?;
+        if card.choice.0 == Some(color) {
+            chosen.push((rank, member, card));
+        }
+    }
+    chosen.sort_by_key(|(_, _, card)| card.choice.1);
+    let rank =
+        chosen.iter().position(|(rank, ..)| *rank == me.index()).expect("we have our own colour");
+    let (members, cards) = chosen.into_iter().map(|(_, member, card)| (member, card)).unzip();
+    Ok((Rank(rank as u32), members, cards))
+}

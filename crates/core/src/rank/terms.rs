@@ -1,0 +1,219 @@
+//! What each rank brings to init, and the terms that all then derive alike.
+
+use crate::{Error, Result, cuda};
+use ferrule_base::log::{self, Level, Subsystem};
+use ferrule_base::settings::Settings;
+use ferrule_base::{Allowed, Channel, Rank, info, stable_hash};
+use ferrule_graph::{ChannelLimits, Layout, Machine};
+use ferrule_transport::{Fabric, Mailbox, Member, Network, SLOTS};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// The payload of a slot on host and network links, unless `NCCL_BUFFSIZE` is set.
+const SLOT_BYTES: u64 = 256 << 10;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Card {
+    /// In a split, the colour and the key.
+    pub choice: (Option<u32>, i32),
+    /// The GPU's description; `None` for a host rank.
+    gpu: Option<Vec<u8>>,
+    /// Settings that must be equal: each one's meaning, and its text for messages.
+    fixed: [(Vec<u8>, String); FIXED.len()],
+    buffer_bytes: Option<u64>,
+    min_channels: Option<u32>,
+    max_channels: Option<u32>,
+    shm_disable: bool,
+    p2p_disable: bool,
+    /// Equal for ranks under one kernel, whatever `NCCL_HOSTID` says.
+    kernel: u64,
+    cpus: Vec<u16>,
+    l2_bytes: u64,
+}
+
+const FIXED: [&str; 3] = ["NCCL_ALGO", "NCCL_PROTO", "FERRULE_DETERMINISTIC"];
+
+impl Card {
+    pub(super) fn new(
+        settings: &Settings,
+        gpu: Option<&cuda::Device>,
+        choice: (Option<u32>, i32),
+    ) -> Self {
+        let meanings = [
+            settings.algorithms.into(),
+            settings.protocols.into(),
+            vec![settings.deterministic.into()],
+        ];
+        let mut texts = FIXED.iter().map(|name| match settings.variables().get(name) {
+            Some(value) => format!("{name}={value}"),
+            None => "it unset".into(),
+        });
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        // SAFETY: sysconf only reads.
+        let l2_bytes = unsafe { libc::sysconf(libc::_SC_LEVEL2_CACHE_SIZE) };
+        Self {
+            choice,
+            gpu: gpu.map(cuda::Device::card),
+            fixed: meanings.map(|meaning| (meaning, texts.next().unwrap_or_default())),
+            buffer_bytes: settings.buffer_bytes,
+            min_channels: settings.min_channels.max(settings.min_ctas),
+            max_channels: settings.max_channels.into_iter().chain(settings.max_ctas).min(),
+            shm_disable: settings.shm_disable,
+            p2p_disable: settings.p2p_disable,
+            kernel: stable_hash(&boot),
+            cpus: usable_cpus(),
+            l2_bytes: u64::try_from(l2_bytes).ok().filter(|&bytes| bytes > 0).unwrap_or(512 << 10),
+        }
+    }
+
+    pub(super) fn to_bytes(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).expect("a vector takes any card")
+    }
+
+    pub(super) fn of(member: &Member) -> Result<Self> {
+        postcard::from_bytes(&member.card).map_err(|_| {
+            Error::usage(format_args!("the rank at {member} runs another version of Ferrule"))
+        })
+    }
+}
+
+fn usable_cpus() -> Vec<u16> {
+    // SAFETY: all zeros is an empty set, and the call writes no more than its size.
+    let set = unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        libc::sched_getaffinity(0, size_of_val(&set), &mut set);
+        set
+    };
+    // SAFETY: each number is within the set.
+    (0..libc::CPU_SETSIZE as u16)
+        .filter(|&cpu| unsafe { libc::CPU_ISSET(cpu.into(), &set) })
+        .collect()
+}
+
+/// What all ranks of a communicator agree on. Differing limits take the minimum.
+pub(crate) struct Terms {
+    pub rank: Rank,
+    pub size: u32,
+    /// The same on all ranks, and different for every communicator.
+    pub id: u64,
+    pub fabric: Fabric,
+    /// Each rank's host, numbered from 0 in order of appearance.
+    pub hosts: Vec<u32>,
+    /// Each rank's [`cuda::Device::card`]; none on host ranks.
+    pub gpus: Vec<Vec<u8>>,
+    /// `NCCL_BUFFSIZE`, if any rank has set it.
+    pub buffer_bytes: Option<u64>,
+    /// Ranks for each core that they may use, on the most crowded machine.
+    pub ranks_per_core: f32,
+    l2_bytes: u64,
+    channels: ChannelLimits,
+    allowed: Allowed,
+    deterministic: bool,
+}
+
+impl Terms {
+    pub(super) fn new(
+        mailbox: Mailbox,
+        cards: Vec<Card>,
+        id: u64,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let describe = |rank: usize| mailbox.describe(Rank(rank as u32));
+        for (rank, card) in cards.iter().enumerate() {
+            if card.gpu.is_some() != cards[0].gpu.is_some() {
+                let (gpu, host) = if card.gpu.is_some() { (rank, 0) } else { (0, rank) };
+                return Err(Error::usage(format_args!(
+                    "{} is on a GPU but {} is a host rank; check FERRULE_DEVICE and CUDA_VISIBLE_DEVICES",
+                    describe(gpu),
+                    describe(host)
+                )));
+            }
+            for (name, (first, this)) in FIXED.iter().zip(cards[0].fixed.iter().zip(&card.fixed)) {
+                if first.0 != this.0 {
+                    let (one, other) = (describe(0), describe(rank));
+                    return Err(Error::usage(format_args!(
+                        "ranks disagree on {name}: {one} has {}, and {other} has {}",
+                        first.1, this.1
+                    )));
+                }
+            }
+        }
+
+        let mut numbers = BTreeMap::new();
+        let mut number = |member: &Member| {
+            let next = numbers.len() as u32;
+            *numbers.entry(member.host).or_insert(next)
+        };
+        let hosts = mailbox.members().iter().map(&mut number).collect();
+        let buffer_bytes = cards.iter().filter_map(|card| card.buffer_bytes).min();
+        let least = |limit: fn(&Card) -> Option<u32>, unset| {
+            cards.iter().map(|card| limit(card).unwrap_or(unset)).min().unwrap_or(unset)
+        };
+        Ok(Self {
+            rank: mailbox.rank(),
+            size: cards.len() as u32,
+            id,
+            fabric: Fabric {
+                mailbox,
+                network: Network::new(settings),
+                slot_bytes: buffer_bytes.map_or(SLOT_BYTES, |bytes| bytes / SLOTS / 64 * 64)
+                    as usize,
+                shared_memory: !cards.iter().any(|card| card.shm_disable),
+                direct_reads: !cards.iter().any(|card| card.p2p_disable),
+            },
+            hosts,
+            buffer_bytes,
+            ranks_per_core: ranks_per_core(&cards),
+            l2_bytes: cards.iter().map(|card| card.l2_bytes).min().unwrap_or_default(),
+            channels: ChannelLimits {
+                min: least(|card| card.min_channels, 1),
+                max: least(|card| card.max_channels, Channel::LIMIT),
+            },
+            allowed: settings.allowed(),
+            deterministic: settings.deterministic,
+            gpus: cards.into_iter().filter_map(|card| card.gpu).collect(),
+        })
+    }
+
+    pub(crate) fn host_count(&self) -> u32 {
+        self.hosts.iter().max().map_or(0, |last| last + 1)
+    }
+
+    /// Logs the rings, from rank 0, and each rank's place in the trees, as NCCL does.
+    pub(crate) fn log_channels(&self, layout: &Layout, channels: u32) {
+        if !log::enabled(Level::Info, Subsystem::Init) {
+            return;
+        }
+        for channel in (0..channels).filter(|_| self.rank == Rank(0)) {
+            let ring: Vec<_> = layout.ring(Channel(channel)).iter().map(Rank::to_string).collect();
+            info!(Init, "Channel {channel:02}/{channels:02} : {}", ring.join(" "));
+        }
+        let tree = |channel| {
+            let node = layout.tree(Channel(channel), self.rank);
+            let name = |rank: Option<&Rank>| rank.map_or("-1".into(), Rank::to_string);
+            let children = [0, 1, 2].map(|child| name(node.children.get(child))).join("/");
+            format!("[{channel}] {children}->{}->{}", self.rank, name(node.parent.as_ref()))
+        };
+        info!(Init, "Trees {}", (0..channels.max(2)).map(tree).collect::<Vec<_>>().join(" "));
+    }
+
+    /// `machine`, within what the ranks have and allow.
+    pub(crate) fn limit(&self, machine: Machine) -> Machine {
+        let Self { ranks_per_core, l2_bytes, channels, allowed, deterministic, .. } = *self;
+        let channels =
+            ChannelLimits { min: channels.min, max: channels.max.min(machine.channels.max) };
+        Machine { ranks_per_core, l2_bytes, channels, allowed, deterministic, ..machine }
+    }
+}
+
+/// Launchers pin each rank to its own cores, so only all ranks' sets together tell.
+fn ranks_per_core(cards: &[Card]) -> f32 {
+    let mut machines = BTreeMap::<u64, (u32, BTreeSet<u16>)>::new();
+    for card in cards {
+        let (ranks, cpus) = machines.entry(card.kernel).or_default();
+        *ranks += 1;
+        cpus.extend(&card.cpus);
+    }
+    let known = machines.values().filter(|(_, cpus)| !cpus.is_empty());
+    known.map(|(ranks, cpus)| *ranks as f32 / cpus.len() as f32).fold(0.0, f32::max)
+}
