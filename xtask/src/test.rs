@@ -4,6 +4,7 @@ mod install;
 mod rows;
 
 use crate::dist::{self, locked};
+use crate::ptx;
 use crate::shell::{self, cargo};
 use anyhow::{Context, Result};
 use std::process::Command;
@@ -46,6 +47,7 @@ fn full(stages: &mut Stages, slow: bool) -> Result<()> {
     })?;
     stages.run("mypy", || shell::run(&mut linter("mypy")))?;
     lint_rust(stages)?;
+    stages.run("PTX", ptx::check)?;
     stages.run("dist", dist::build)?;
 
     let tests = || {

@@ -88,10 +88,12 @@ impl Peer {
     }
 
     pub(super) fn prepare(self, args: &Args) -> Result<Contender> {
-        let (family, options, settings) = match self {
+        let (family, options, mut settings) = match self {
             Self::Mpich => (&MPICH, MPICH_OPTIONS, mpich_settings(args)),
             _ => (&OPEN_MPI, OPEN_MPI_OPTIONS, self.open_mpi_settings(args)),
         };
+        // Peers allocate scratch in each large call. Kept by malloc, it is not faulted in again.
+        settings.extend([("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "68719476736")]);
         let mpi = family.find()?;
         // Open MPI runs on without a word when asked for collectives that it was built without.
         let component = match self {
