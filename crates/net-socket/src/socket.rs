@@ -10,8 +10,8 @@ use std::io::{self, ErrorKind::Interrupted, ErrorKind::WouldBlock};
 use std::mem::{self, ManuallyDrop};
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
 
@@ -28,8 +28,20 @@ fn lock() -> Descriptors {
     OPEN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Threads may race to do this, since the handlers bear running twice. A `Once` would be stuck
+/// forever in a child forked while it ran.
+fn watch_for_forks() {
+    static WATCHING: AtomicBool = AtomicBool::new(false);
+    if !WATCHING.load(Relaxed) {
+        // SAFETY: the handlers touch only this module's statics.
+        let code =
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        WATCHING.fetch_or(code == 0, Relaxed);
+    }
+}
+
 extern "C" fn before_fork() {
-    HELD_FOR_FORK.set(Some(ManuallyDrop::new(lock())));
+    HELD_FOR_FORK.set(HELD_FOR_FORK.take().or_else(|| Some(ManuallyDrop::new(lock()))));
 }
 
 extern "C" fn in_parent() {
@@ -54,11 +66,7 @@ pub(crate) struct Socket {
 impl Socket {
     /// Takes the socket that `open` makes, with no fork in between.
     pub(crate) fn open<E>(open: impl FnOnce() -> Result<socket2::Socket, E>) -> Result<Self, E> {
-        static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers touch only this module's statics.
-        HANDLERS.call_once(|| unsafe {
-            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
-        });
+        watch_for_forks();
         let mut descriptors = lock();
         let inner = ManuallyDrop::new(open()?);
         descriptors.insert(inner.as_raw_fd());
