@@ -1,8 +1,9 @@
 //! Where each rank stands in each channel's ring and tree.
 //!
 //! A tree joins *groups*: the hosts, or the ranks themselves where there is only one host. A
-//! group's ranks hang below its first one as a chain, in ring order. Groups get the labels 1 to
-//! `n`, and form the binary search tree in which a label's height is its number of trailing zeros:
+//! group's ranks hang below its first one as a chain, in ring order unless chains were planned.
+//! Groups get the labels 1 to `n`, and form the binary search tree in which a label's height is
+//! its number of trailing zeros:
 //!
 //! ```text
 //!          4               Odd labels are leaves. Odd channels add one to each label, wrapping
@@ -17,16 +18,13 @@ use ferrule_base::{Channel, Rank};
 pub struct Layout {
     /// Each rank's group.
     groups: Vec<u32>,
-    /// Where each group starts in [`Ring::chains`], and where the last one ends.
+    /// Where each group starts in each of `chains`, and where the last one ends.
     starts: Vec<u32>,
-    rings: Vec<Ring>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-struct Ring {
-    order: Order,
-    /// The ranks of each group in turn.
-    chains: Order,
+    rings: Vec<Order>,
+    /// For each tree, the ranks of each group in turn.
+    chains: Vec<Order>,
+    /// Whether a tree joins single ranks and not hosts.
+    tree_of_ranks: bool,
 }
 
 /// All ranks in some order, with the way back from a rank to its position.
@@ -98,9 +96,28 @@ impl Layout {
                 chains.rotate_left(wrapped);
                 chains.sort_by_key(|rank| groups[rank.index()]);
             }
-            Ring { order, chains: Order::new(chains, hosts.len()) }
+            (order, Order::new(chains, hosts.len()))
         });
-        Self { rings: rings.collect(), groups, starts }
+        let (rings, chains) = rings.unzip();
+        Self { rings, chains, groups, starts, tree_of_ranks: one_host }
+    }
+
+    /// The same rings with planned trees: in channel `c`, each host's ranks form a chain in the
+    /// order of `chains[c]`, modulo their number. That holds on a lone host too, where a branching
+    /// tree would leave the planned links. With no chains, nothing changes.
+    ///
+    /// # Panics
+    ///
+    /// If one of `chains` does not hold each rank exactly once.
+    pub fn with_trees(self, chains: Vec<Vec<Rank>>) -> Self {
+        if chains.is_empty() {
+            return self;
+        }
+        let by_group = |mut chain: Vec<Rank>| {
+            chain.sort_by_key(|rank| self.groups.get(rank.index()));
+            Order::new(chain, self.groups.len())
+        };
+        Self { chains: chains.into_iter().map(by_group).collect(), tree_of_ranks: false, ..self }
     }
 
     /// The number of ranks.
@@ -115,7 +132,7 @@ impl Layout {
 
     /// The ranks of `channel`'s ring, in the order that data flows.
     pub fn ring(&self, channel: Channel) -> &[Rank] {
-        &self.ring_of(channel).order.ranks
+        &self.ring_of(channel).ranks
     }
 
     /// The ranks before and after `rank` in `channel`'s ring.
@@ -125,20 +142,20 @@ impl Layout {
 
     /// The rank `distance` places after `rank`.
     pub(crate) fn along_ring(&self, channel: Channel, rank: Rank, distance: u32) -> Rank {
-        let order = &self.ring_of(channel).order;
+        let order = self.ring_of(channel);
         order.ranks[((order.positions[rank.index()] + distance) % self.ranks()) as usize]
     }
 
     /// `rank`'s neighbours in `channel`'s tree.
     pub fn tree(&self, channel: Channel, rank: Rank) -> TreeNode {
-        let chains = &self.ring_of(channel).chains;
+        let chains = &self.chains[channel.index() % self.chains.len()];
         let position = chains.positions[rank.index()];
-        let (count, group) = match self.hosts() {
-            1 => (self.ranks(), position),
-            hosts => (hosts, self.groups[rank.index()]),
+        let (count, group) = match self.tree_of_ranks {
+            true => (self.ranks(), position),
+            false => (self.hosts(), self.groups[rank.index()]),
         };
         let start =
-            |group: u32| if self.hosts() == 1 { group } else { self.starts[group as usize] };
+            |group: u32| if self.tree_of_ranks { group } else { self.starts[group as usize] };
         let at = |position: u32| chains.ranks[position as usize];
 
         let below = (position + 1 < start(group + 1)).then(|| at(position + 1));
@@ -169,7 +186,7 @@ impl Layout {
         node
     }
 
-    fn ring_of(&self, channel: Channel) -> &Ring {
+    fn ring_of(&self, channel: Channel) -> &Order {
         &self.rings[channel.index() % self.rings.len()]
     }
 }

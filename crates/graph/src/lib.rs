@@ -24,6 +24,7 @@ mod check;
 mod cost;
 mod geometry;
 mod layout;
+pub mod plan;
 
 pub use algorithm::{copy_schedule, exists, receive_schedule, schedule, send_schedule};
 pub use check::{Fault, FaultKind, Proof, check};

@@ -96,7 +96,7 @@ fn ring(single: Load, collective: Collective, n: f32, hosts: f32) -> Load {
 
 fn tree(single: Load, collective: Collective, machine: &Machine, paired: bool) -> Load {
     let Machine { ranks, hosts, .. } = *machine;
-    let groups = if hosts == 1 { ranks } else { hosts };
+    let groups = if hosts == 1 && !machine.planned_trees { ranks } else { hosts };
     let (height, chain) = (groups.ilog2() as f32, (ranks.div_ceil(groups) - 1) as f32);
     // The neighbours of the busiest group, on average over the trees in use.
     let neighbours = (groups - 1).min(3) as f32;
@@ -106,7 +106,8 @@ fn tree(single: Load, collective: Collective, machine: &Machine, paired: bool) -
         // The root is anywhere, and may have no parent to spare it a child.
         _ => ((neighbours - 0.5).max(1.0), (2.0 * height).min(groups as f32 - 1.0), 1.5),
     };
-    let moved = between + chain.min(1.0);
+    // The first rank of a chain has one neighbour in it, and those after it have two.
+    let moved = if groups == 1 { chain.clamp(1.0, 2.0) } else { between + chain.min(1.0) };
     let mean = if collective == Collective::AllReduce { 2.0 } else { 1.0 };
     Load {
         hops: far_hops + chains * chain,

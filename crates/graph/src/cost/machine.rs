@@ -79,6 +79,10 @@ pub struct Machine {
     pub between: Link,
     /// Whether any two ranks of a host are joined as well as neighbours in a ring are.
     pub all_pairs: bool,
+    /// Whether the tree of a lone host is a planned chain, as [`Layout::with_trees`] makes it.
+    ///
+    /// [`Layout::with_trees`]: crate::Layout::with_trees
+    pub planned_trees: bool,
     /// Host ranks for each core that they may use, on the most crowded host.
     pub ranks_per_core: f32,
     /// The smallest second-level cache of a host rank's core.
@@ -107,6 +111,7 @@ impl Machine {
             inside: Link::SHARED_MEMORY,
             between: Link::TCP,
             all_pairs: true,
+            planned_trees: false,
             ranks_per_core: 1.0,
             l2_bytes: 1 << 20,
             slot_bytes: [3584, 0, 512 << 10],

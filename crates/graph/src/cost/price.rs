@@ -41,7 +41,8 @@ impl Times {
         if tree {
             efficiency *= tuning.tree_efficiency;
         }
-        let follows_ring = method.algorithm == Algorithm::Ring || (tree && machine.hosts > 1);
+        let follows_ring = method.algorithm == Algorithm::Ring
+            || (tree && (machine.hosts > 1 || machine.planned_trees));
         let joined = network || follows_ring || machine.all_pairs;
         let bandwidth = link.bandwidth * if joined { 1.0 } else { OFF_RING_EFFICIENCY };
         let own_rate = match machine.kind {

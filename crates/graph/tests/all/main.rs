@@ -1,9 +1,10 @@
-//! Tests of schedules, their checker, geometry and the cost model.
+//! Tests of plans, schedules, their checker, geometry and the cost model.
 
 mod bytes;
 mod cost;
 mod faults;
 mod layout;
+mod plan;
 mod proofs;
 
 use ferrule_base::step::Schedule;
