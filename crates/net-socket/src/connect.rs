@@ -130,3 +130,30 @@ impl Connector for Connecting {
         Ok(Some(Box::new(Sending::new(socket, address, sockets.collect(), striping)?)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use ferrule_net::Token;
+
+    use super::*;
+    use crate::stripes::Striping;
+
+    #[test]
+    fn a_connection_leaves_from_the_chosen_interfaces_address() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let invitation = Invitation {
+            token: Token::random().unwrap(),
+            address: listener.local_addr().unwrap(),
+            striping: Striping::new(0, 1).unwrap(),
+        };
+        // Left to itself, the kernel would choose 127.0.0.1.
+        let interface = Interface { name: "lo".into(), address: ([127, 0, 0, 2], 0).into() };
+        let _call = Connecting::start(&interface, invitation).unwrap();
+        // The receive time-out also limits `accept`.
+        let deadline = Some(std::time::Duration::from_secs(60));
+        socket2::SockRef::from(&listener).set_read_timeout(deadline).unwrap();
+        assert_eq!(listener.accept().unwrap().1.ip(), interface.address.ip());
+    }
+}
