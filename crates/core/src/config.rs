@@ -41,6 +41,8 @@ pub enum Device {
     Auto,
     /// As `Auto`, but this GPU. On host ranks the number is only a label.
     AutoNumbered(u32),
+    /// As `Auto`, but the GPU whose number is the rank's.
+    AutoByRank,
     /// Host memory.
     Host,
     /// This GPU.

@@ -90,7 +90,7 @@ impl RankState {
 
     pub(super) fn new(invitation: Invitation, config: Config) -> Result<Arc<Self>> {
         let settings = config.settings()?;
-        let gpu = open_gpu(config.device, &settings)?;
+        let gpu = open_gpu(config.device, invitation.rank, &settings)?;
         let label = match config.device {
             Device::AutoNumbered(number) => Some(number),
             _ => invitation.parent.as_ref().and_then(Parent::device_number),
@@ -130,11 +130,16 @@ pub(super) fn checked_size(name: &str, size: i64) -> Result<u32> {
     })
 }
 
-/// The GPU that `device` stands for, or `None` for the host.
-pub(crate) fn open_gpu(device: Device, settings: &Settings) -> Result<Option<cuda::Device>> {
+/// The GPU that `device` stands for on `rank`, or `None` for the host.
+pub(crate) fn open_gpu(
+    device: Device,
+    rank: Rank,
+    settings: &Settings,
+) -> Result<Option<cuda::Device>> {
     let (kind, ordinal) = match device {
         Device::Auto => (settings.device, None),
         Device::AutoNumbered(number) => (settings.device, Some(number)),
+        Device::AutoByRank => (settings.device, Some(rank.0)),
         Device::Host => (DeviceKind::Host, None),
         Device::Cuda(ordinal) => (DeviceKind::Cuda, Some(ordinal)),
     };

@@ -307,7 +307,9 @@ impl RankState {
         let progress = match engine {
             Engine::Host(engine) => engine.poll()?,
             Engine::Cuda(engine) => match engine.is_finished()? {
-true => host::Progress::Finished, false => host::Progress::Stuck, },
+                true => host::Progress::Finished,
+                false => host::Progress::Stuck,
+            },
             Engine::Init(init) => match init.poll(self)? {
                 Some(ready) => {
                     *engine = ready;

@@ -49,7 +49,9 @@ pub fn group_simulate_end() -> Result<f32> {
 /// Makes the open group, if there is one, end with `error` and run none of its operations.
 pub fn fail_group(error: &Error) {
     if is_open() {
-        OPEN.with_borrow_mut(|open| drop(open.refused.get_or_insert_with(|| error.clone())));
+        OPEN.with_borrow_mut(|open| {
+            open.refused.get_or_insert_with(|| error.clone());
+        });
     }
 }
 

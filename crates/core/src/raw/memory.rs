@@ -2,6 +2,7 @@
 
 use crate::rank::open_gpu;
 use crate::{Config, Error, Result, cuda};
+use ferrule_base::Rank;
 use ferrule_transport::SharedBuffer;
 use ferrule_transport::process::lock;
 use std::collections::BTreeMap;
@@ -16,7 +17,7 @@ pub fn allocate(bytes: usize, config: &Config) -> Result<*mut u8> {
         return Ok(std::ptr::null_mut());
     }
     let (address, owner): (usize, Box<dyn Send>) =
-        match open_gpu(config.device, &config.settings()?)? {
+        match open_gpu(config.device, Rank(0), &config.settings()?)? {
             Some(gpu) => {
                 let allocation: cuda::Allocation = gpu.allocate(bytes)?;
                 (allocation.address(), Box::new(allocation))

@@ -22,8 +22,10 @@ pub(super) struct Header {
     pub fingerprint: Fingerprint,
     pub bytes: u32,
     pub kind: u32,
+    /// 1 if another frame follows in this message. Some plugins do not report a message's length.
+    pub is_followed: u64,
     /// Zero, so that no stray memory goes on the wire.
-    pub padding: [u64; 3],
+    pub padding: [u64; 2],
 }
 
 /// The length of a frame that carries `bytes`.

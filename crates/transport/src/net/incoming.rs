@@ -121,7 +121,7 @@ impl Incoming {
     fn unpack(&mut self, buffer: usize, len: usize) -> Option<()> {
         if let Some(header) = self.announced.take() {
             self.arrived.push_back(Arrived { header, buffer, offset: 0 });
-            return (header.bytes as usize == len).then_some(());
+            return (header.bytes as usize <= len).then_some(());
         }
         let mut offset = 0;
         while offset + HEADER_BYTES <= len && self.announced.is_none() {
@@ -143,8 +143,11 @@ impl Incoming {
                 _ => return None,
             }
             offset += frame_bytes(if header.kind == COPIED { header.bytes as usize } else { 0 });
+            if header.is_followed == 0 {
+                return (offset <= len).then_some(());
+            }
         }
-        (offset == len).then_some(())
+        None
     }
 }
 

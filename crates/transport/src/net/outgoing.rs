@@ -27,6 +27,8 @@ pub(super) struct Outgoing {
     max_requests: usize,
     /// The pooled buffer that frames are being added to, and its length so far.
     gathering: Option<(usize, usize)>,
+    /// Where its last frame starts.
+    last_frame: usize,
     /// Oldest first: `done` that the plugin has finished, then those posted up to `posted`, then
     /// those waiting.
     messages: VecDeque<Message>,
@@ -48,6 +50,7 @@ impl Outgoing {
             pool: Pool::new(slot_bytes),
             max_requests: device.max_requests,
             gathering: None,
+            last_frame: 0,
             messages: VecDeque::with_capacity(32),
             done: 0,
             posted: 0,
@@ -147,8 +150,16 @@ impl Outgoing {
             fingerprint,
             bytes: bytes as u32,
             kind,
-            padding: [0; 3],
+            is_followed: 0,
+            padding: [0; 2],
         };
+        if *len > 0 {
+            // SAFETY: it is the header of the frame before, in a message that is still ours.
+            unsafe {
+                (*self.pool.address(*index, self.last_frame).cast::<Header>()).is_followed = 1
+            };
+        }
+        self.last_frame = *len;
         // SAFETY: there is room, and frames start on multiples of the header's alignment.
         unsafe { self.pool.address(*index, *len).cast::<Header>().write(header) };
         *len += frame_bytes(if kind == COPIED { bytes } else { 0 });

@@ -314,8 +314,8 @@ impl Reader {
         // SAFETY: the slot is ours from its stamp until we release it.
         let Description { form, bytes, .. } = unsafe { *header.description.get() };
         Some(match form {
-ON_LOAN => {
-// SAFETY: as above.
+            ON_LOAN => {
+                // SAFETY: as above.
                 Arrival::Loan(unsafe { header.inline.get().cast::<Loan>().read() }, bytes as usize)
             }
             IN_LINES if !are_stamped(bytes as usize) => return None,
