@@ -11,11 +11,11 @@ use std::{env, io};
 #[derive(clap::Args)]
 pub(crate) struct Args {}
 
-/// The folder of each shipped package, the file that cargo makes of it, and its place in `dist/`.
+/// Each shipped package, the file that cargo makes of it, and its place in `dist/`.
 const BUILT: &[(&str, &str, &str)] = &[
-    ("crates/capi", "libnccl.so", "lib/libnccl.so.2"),
-    ("crates/cli", "ferrule", "bin/ferrule"),
-    ("plugins/socket", "libnccl_net_socket.so", "lib/libnccl-net-socket.so"),
+    ("ferrule-capi", "libnccl.so", "lib/libnccl.so.2"),
+    ("ferrule-cli", "ferrule", "bin/ferrule"),
+    ("ferrule-plugin-socket", "libnccl_net_socket.so", "lib/libnccl-net-socket.so"),
 ];
 
 /// Relative to its own place, so that `dist/` can be moved. The version is that of NCCL's API,
@@ -39,11 +39,12 @@ pub(crate) fn run(_: Args) -> Result<()> {
 
 /// Brings `dist/` up to date and returns its path. Only `bin`, `include` and `lib` are touched.
 pub(crate) fn build() -> Result<PathBuf> {
-    let built = || BUILT.iter().filter(|(folder, ..)| shell::root().join(folder).exists());
+    let has_cli = shell::root().join("crates/cli").exists();
+    let built = || BUILT.iter().filter(|(package, ..)| has_cli || *package != "ferrule-cli");
     let mut cargo = shell::cargo();
     cargo.args(["build", "--release"]).args(locked());
-    for (folder, ..) in built() {
-        cargo.arg("--package").arg(format!("path+file://{}", shell::root().join(folder).display()));
+    for (package, ..) in built() {
+        cargo.args(["--package", package]);
     }
     shell::run(&mut cargo)?;
 
