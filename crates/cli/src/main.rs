@@ -1,0 +1,32 @@
+//! The `ferrule` command. Each subcommand is a module with its `Args` and a `run`.
+//!
+//! The exit status is 0 for success, 1 for a run that failed or gave wrong results, and 2 for bad
+//! input.
+
+mod env;
+
+use clap::Parser;
+use std::process::ExitCode;
+
+/// Collective communication for CPUs and GPUs, with NCCL's API
+#[derive(Parser)]
+#[command(name = "ferrule", version, after_help = "Example:\n  ferrule bench -b 8 -e 64M -f 4")]
+enum Command {
+    Env(env::Args),
+}
+
+fn main() -> ExitCode {
+    // A reader that leaves, as `head` does, ends us quietly; Rust's default makes printing panic.
+    // SAFETY: the default action is no handler of ours.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    let outcome = match Command::parse() {
+        Command::Env(args) => env::run(args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("ferrule: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
