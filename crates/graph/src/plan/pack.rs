@@ -89,7 +89,7 @@ impl<'a> Packer<'a> {
         let limit = |count: usize| ceilings[count - 1] * count as f64;
         let top = (1..=ceilings.len()).map(limit).fold(0.0, f64::max);
         let mut best = None::<Packing>;
-        let mut attempt = |packer: &mut Self, count, width: Option<f64>, until| {
+        let mut attempt = |packer: &mut Self, count, width: Option<f64>, rounds, until| {
             let needed = match &best {
                 None => goal.beat * (1.0 + TOLERANCE),
                 Some(best) if count < best.tours.len() => {
@@ -102,20 +102,23 @@ impl<'a> Packer<'a> {
                 return false;
             }
             let start = best.as_ref().map_or(&[][..], |best| &best.tours);
-            let found = packer.negotiate(start, count, width.unwrap_or(needed), ROUNDS, until);
+            let found = packer.negotiate(start, count, width.unwrap_or(needed), rounds, until);
             let Some(found) = found.filter(|found| found.width >= needed) else { return false };
             best = Some(found);
             true
         };
 
         // Most machines reach what their cuts allow, and then nothing is left to try.
-        let (first_part, end) = (self.work + goal.steps / 3, self.work + goal.steps);
+        let (first_part, end) = (self.work + goal.steps / 4, self.work + goal.steps);
         let at_top = (1..=ceilings.len()).filter(|&count| limit(count) * (1.0 + TOLERANCE) >= top);
         for count in at_top.take(2) {
-            attempt(self, count, Some(ceilings[count - 1]), first_part);
+            attempt(self, count, Some(ceilings[count - 1]), ROUNDS, first_part);
         }
-        for count in 1..=ceilings.len() {
-            while attempt(self, count, None, end) {}
+        // Otherwise climb: briefly with few channels, where most gains are, and then in earnest.
+        for (most, rounds) in [(8, ROUNDS / 8), (ceilings.len(), ROUNDS)] {
+            for count in 1..=ceilings.len().min(most) {
+                while attempt(self, count, None, rounds, end) {}
+            }
         }
         best
     }
@@ -245,7 +248,7 @@ impl<'a> Packer<'a> {
             );
             exit.extend((0..count).map(|gpu| cost(problem.exit(level, port, gpu))));
         }
-        self.work += (prices.len() * 2 + (step.len() + entry.len() * 2) * 12) as u64;
+        self.work += (prices.len() * 2 + (step.len() + entry.len() * 2) * 20) as u64;
 
         if problem.ports() == 0 {
             let (mut start, mut end) = (vec![0.0; count], vec![0.0; count]);

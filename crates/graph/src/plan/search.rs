@@ -14,8 +14,8 @@ use super::{
 const CHANNEL_BANDWIDTH: f64 = 24.0;
 /// A channel this many times narrower than it could be costs a block and gains next to nothing.
 const NARROWEST: f64 = 8.0;
-/// The steps that the search for rings may take; chains get a part of that.
-const STEPS: u64 = 16_000_000;
+/// The steps that the search for a host's rings may take; chains get a part of that.
+const STEPS: u64 = 14_000_000;
 
 /// Plans the rings, trees and CollNet chains of one host.
 pub fn plan(topology: &Topology, options: &Options) -> Result<HostPlan, PlanError> {
@@ -23,7 +23,8 @@ pub fn plan(topology: &Topology, options: &Options) -> Result<HostPlan, PlanErro
     let plan_node = |node: &Node| {
         let channels = |pattern| {
             let rank = node.gpus.iter().map(|&gpu| topology.gpus()[gpu].rank).min().unwrap_or(0);
-            channels(topology, node, pattern, options).ok_or(PlanError::NoChannel { pattern, rank })
+            channels(topology, node, pattern, options, STEPS / nodes.len() as u64)
+                .ok_or(PlanError::NoChannel { pattern, rank })
         };
         let alone = Node { gpus: node.gpus.clone(), nets: vec![], capacity: node.capacity.clone() };
         let rings = channels(Pattern::Ring)?;
@@ -120,6 +121,7 @@ fn channels(
     node: &Node,
     pattern: Pattern,
     options: &Options,
+    steps: u64,
 ) -> Option<Channels> {
     let problem = Problem::new(topology, node, pattern);
     // Each chain serves both halves of a double binary tree, as two channels.
@@ -129,7 +131,7 @@ fn channels(
             tours: vec![Tour { order: vec![0], ports: None }],
             width: topology.gpu_to_gpu(0, 0).bandwidth,
         },
-        _ => search(topology, node, &problem, options, MAX_CHANNELS / copies)?,
+        _ => search(topology, node, &problem, options, MAX_CHANNELS / copies, steps)?,
     };
 
     let spare = |port: usize| {
@@ -175,9 +177,10 @@ fn search(
     problem: &Problem,
     options: &Options,
     most_channels: usize,
+    steps: u64,
 ) -> Option<Packing> {
     let ring = problem.pattern == Pattern::Ring;
-    let (mut steps, gain) = if ring { (STEPS, 1.0 + TOLERANCE) } else { (STEPS / 4, 1.03) };
+    let (mut steps, gain) = if ring { (steps, 1.0 + TOLERANCE) } else { (steps / 6, 1.03) };
     let crossing = ring && options.cross_nic && problem.ports() > 1;
     let mut best: Option<(Packing, Level)> = None;
     for Candidate { level, widest, margin } in candidates(problem, crossing) {
@@ -216,7 +219,8 @@ struct Candidate {
 /// Relays, host bridges and far ports cost more on hardware than their links' rates show, so they
 /// are not used just to add a little. A level counts if it allows a wider channel than every better
 /// one does, or if its ports are no farther than GPUs already are from each other. Relays also count
-/// if they add a quarter. Sending through another GPU's port (PXN) is as good as through one's own.
+/// if they add a quarter, or help to fill the ports.
+/// Sending through another GPU's port (PXN) is as good as through one's own.
 fn candidates(problem: &Problem, cross_nic: bool) -> Vec<Candidate> {
     let distinct = |kinds: &mut dyn Iterator<Item = PathKind>| {
         let kinds = std::collections::BTreeSet::from_iter(kinds);
@@ -241,7 +245,11 @@ fn candidates(problem: &Problem, cross_nic: bool) -> Vec<Candidate> {
                     && inside == PathKind::Nvb
                     && known(&|level| level.between == between) =>
                 {
-                    1.25
+                    if problem.ports() == 0 {
+                        1.25
+                    } else {
+                        1.0
+                    }
                 }
                 () => continue,
             };

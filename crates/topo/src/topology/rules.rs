@@ -116,22 +116,22 @@ impl Topology {
         self.ruled.cpus[gpu]
     }
 
-    /// The sets of GPUs that reach each other without the network, in order of their lowest rank.
-    /// There is one, unless the network is faster than some of the host's own links.
+    /// The sets of GPUs that work together without the network, in order of their lowest rank.
+    /// There is one, unless the network is faster than some of the host's own links. Going by
+    /// address, each GPU joins the first set in which it reaches a member without the network.
     pub fn groups(&self) -> Vec<Vec<usize>> {
-        let kind = |a: usize, b: usize| self.ruled.gpu_to_gpu[a][b].kind;
-        let mut left: Vec<usize> = (0..self.gpus.len()).collect();
-        let mut groups = Vec::new();
-        while !left.is_empty() {
-            let mut group = vec![left.remove(0)];
-            let mut next = 0;
-            while let Some(&a) = group.get(next) {
-                group.extend(left.extract_if(.., |b| kind(a, *b).max(kind(*b, a)) < PathKind::Net));
-                next += 1;
+        let mut by_address = Vec::from_iter(0..self.gpus.len());
+        by_address.sort_by_key(|&gpu| self.gpus[gpu].device);
+        let mut groups: Vec<Vec<usize>> = Vec::new();
+        for gpu in by_address {
+            let near = |&other: &usize| self.ruled.gpu_to_gpu[gpu][other].kind < PathKind::Net;
+            match groups.iter_mut().find(|group| group.iter().any(near)) {
+                Some(group) => group.push(gpu),
+                None => groups.push(vec![gpu]),
             }
-            group.sort_unstable();
-            groups.push(group);
         }
+        groups.iter_mut().for_each(|group| group.sort_unstable());
+        groups.sort_unstable();
         groups
     }
 
