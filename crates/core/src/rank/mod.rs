@@ -248,12 +248,13 @@ impl RankState {
     /// What `ncclCommGetAsyncError` says. It never waits for the lock.
     pub(crate) fn status(&self) -> Result<Status> {
         self.ours()?;
+        // Watchdogs of blocking communicators take anything but success for a failure.
+        let status = |is_busy: bool| {
+            let is_busy = is_busy || self.children_joining.load(Ordering::Acquire) > 0;
+            Ok(if is_busy && !self.is_blocking() { Status::InProgress } else { Status::Done })
+        };
         if self.flags.load(Ordering::Acquire) & (REVOKED | ABORTED) == REVOKED {
-            return Ok(if self.children_joining.load(Ordering::Acquire) > 0 {
-                Status::InProgress
-            } else {
-                Status::Done
-            });
+            return status(false);
         }
         if let Some(stop) = self.stop.get() {
             return Err(stop.clone());
@@ -264,8 +265,7 @@ impl RankState {
         if let Some(error) = self.news().filter(|_| !is_busy || !self.is_host()) {
             return Err(self.notice(error));
         }
-        let has_children = self.children_joining.load(Ordering::Acquire) > 0;
-        Ok(if is_busy || has_children { Status::InProgress } else { Status::Done })
+        status(is_busy)
     }
 
     /// A failure that a kernel or another rank has found.
