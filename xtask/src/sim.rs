@@ -4,7 +4,7 @@
 mod install;
 
 use crate::shell;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,8 @@ pub(crate) struct Args {
     /// How many GPUs there are [default: 2, or all those of the topology]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=64))]
     gpus: Option<u8>,
-    /// The machine to simulate, in any format that `ferrule topo` reads [default: one NVSwitch]
+    /// The machine to simulate, as a file that `ferrule topo` reads, or dgx1, dgx-a100,
+    /// dgx-h100 or pcie [default: one NVSwitch]
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,
     /// Reorder memory accesses as PTX allows, by this seed
@@ -44,9 +45,10 @@ pub(crate) fn environment(
 ) -> Result<Vec<(&'static str, OsString)>> {
     let mut variables = Vec::from_iter(gpus.map(|n| ("FERRULE_SIM_GPUS", n.to_string().into())));
     if let Some(file) = topology {
-        let path =
-            file.canonicalize().with_context(|| format!("cannot read {}", file.display()))?;
-        ensure!(path.is_file(), "{} is not a file", file.display());
+        // A bare word that is no file may name a built-in model.
+        let is_word = file.to_str().is_some_and(|name| !name.contains(['/', '.']));
+        let path = file.canonicalize().or_else(|e| if is_word { Ok(file.into()) } else { Err(e) });
+        let path = path.with_context(|| format!("cannot read {}", file.display()))?;
         variables.push(("FERRULE_SIM_TOPOLOGY", path.into()));
     }
     shell::run(shell::cargo().args(["build", "--quiet", "--package", "ferrule-cuda-sim"]))?;

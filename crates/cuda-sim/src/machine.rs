@@ -1,7 +1,9 @@
 //! The GPUs that are simulated, and the links between them.
 
-use crate::error::{Result, ensure};
+use crate::error::{Code, Result, ensure};
 use crate::settings::Settings;
+use ferrule_topo::{self as topo, NvPeer, PcieLink};
+use std::path::Path;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct BusId {
@@ -10,24 +12,93 @@ pub(crate) struct BusId {
     pub device: u32,
 }
 
+impl From<topo::BusId> for BusId {
+    fn from(id: topo::BusId) -> BusId {
+        let text = id.to_string();
+        let mut fields = text.split([':', '.']).map(|field| u32::from_str_radix(field, 16));
+        let [domain, bus, device] =
+            [(); 3].map(|()| fields.next().and_then(Result::ok).unwrap_or(0));
+        BusId { domain, bus, device }
+    }
+}
+
 pub(crate) struct Gpu {
     pub sm: u32,
     pub bus_id: BusId,
+    pub numa_id: i32,
+    pub pcie: PcieLink,
+    pub links: topo::Gpu,
+    /// Its processor does not pass P2P traffic between NUMA nodes.
+    is_confined: bool,
 }
 
 pub(crate) struct Machine {
     pub gpus: Vec<Gpu>,
 }
 
+fn read_topology(file: &Path) -> Result<topo::Machine> {
+    let built_in = file.to_str().filter(|_| !file.exists()).and_then(topo::Machine::built_in);
+    built_in
+        .map_or_else(|| topo::Machine::read(file), Ok)
+        .map_err(|e| Code::INVALID_VALUE.because(e))
+}
+
+/// H100s around one NVSwitch.
+fn switched(gpus: usize) -> topo::Machine {
+    let cpu = (0..gpus as u8).fold(topo::Cpu::new(0, topo::CpuModel::amd()), |cpu, index| {
+        let gpu = topo::Gpu::new(index.into(), 90).with_nvlinks(NvPeer::Switch, 18);
+        cpu.with(topo::Pci::gpu(topo::BusId::new(0, 0xa0 + index, 0, 0), PcieLink::new(5, 16), gpu))
+    });
+    topo::Machine::default().with(cpu)
+}
+
 impl Machine {
     pub(crate) fn new(settings: &Settings) -> Result<Machine> {
-        ensure!(settings.topology.is_none(), NOT_SUPPORTED, "topology files are not read yet");
-        let gpu = |index| Gpu { sm: 90, bus_id: BusId { domain: 0, bus: 0xa0 + index, device: 0 } };
-        Ok(Machine { gpus: (0..settings.gpus.unwrap_or(2) as u32).map(gpu).collect() })
+        let described = match &settings.topology {
+            Some(file) => read_topology(file).map_err(|e| e.within("FERRULE_SIM_TOPOLOGY"))?,
+            None => switched(settings.gpus.unwrap_or(2)),
+        };
+        // A card is listed once for each rank on it.
+        let cards =
+            described.devices().filter_map(|(cpu, pci)| Some((cpu, pci, pci.gpus.first()?)));
+        let mut gpus = Vec::from_iter(cards.map(|(cpu, pci, gpu)| Gpu {
+            sm: gpu.sm,
+            bus_id: pci.bus_id.into(),
+            numa_id: cpu.numa_id,
+            pcie: pci.link,
+            links: gpu.clone(),
+            is_confined: cpu.model.is_intel(),
+        }));
+        gpus.sort_by_key(|gpu| gpu.links.dev);
+        let (found, wanted) = (gpus.len(), settings.gpus.unwrap_or(gpus.len()));
+        ensure!(
+            wanted <= found,
+            INVALID_VALUE,
+            "{wanted} GPUs are asked for, and the topology has {found}"
+        );
+        ensure!(
+            wanted <= 64,
+            INVALID_VALUE,
+            "{wanted} GPUs are more than the 64 that can be simulated"
+        );
+        gpus.truncate(wanted);
+        Ok(Machine { gpus })
+    }
+
+    pub(crate) fn has_nvlink(&self, from: usize, to: usize) -> bool {
+        let (from, to) = (&self.gpus[from], &self.gpus[to]);
+        from.nvlinks().any(|peer| match peer {
+            NvPeer::Gpu(id) => to.bus_id == id.into(),
+            NvPeer::Switch => to.nvlinks().any(|peer| peer == NvPeer::Switch),
+            NvPeer::Cpu => false,
+        })
     }
 
     pub(crate) fn can_access_peer(&self, from: usize, to: usize) -> bool {
-        from != to
+        let (a, b) = (&self.gpus[from], &self.gpus[to]);
+        let is_refused = a.links.p2p_refused.iter().any(|&id| b.bus_id == id.into());
+        let over_pcie = a.sm == b.sm && (a.numa_id == b.numa_id || !a.is_confined);
+        from != to && !is_refused && (over_pcie || self.has_nvlink(from, to))
     }
 
     /// The GPUs that `CUDA_VISIBLE_DEVICES` names, up to its first bad entry.
@@ -49,6 +120,14 @@ impl Machine {
 }
 
 impl Gpu {
+    /// The far end of each link.
+    pub(crate) fn nvlinks(&self) -> impl Iterator<Item = NvPeer> {
+        self.links
+            .nvlinks
+            .iter()
+            .flat_map(|link| std::iter::repeat_n(link.peer, link.count as usize))
+    }
+
     pub(crate) fn name(&self) -> String {
         format!("Simulated sm_{} GPU", self.sm)
     }

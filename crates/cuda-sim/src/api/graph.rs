@@ -13,7 +13,8 @@ fn capture_mode(mode: u32) -> Result<CaptureMode> {
 }
 
 pub(super) fn exchange_mode(call: &mut Call, mode: Out<u32>) -> Result {
-    mode.set(std::mem::replace(&mut call.thread().capture_mode, capture_mode(mode.get()?)?) as u32)
+    mode.set(std::mem::replace(&mut call.thread().capture_mode, capture_mode(mode.given().get()?)?)
+        as u32)
 }
 
 pub(super) fn begin_capture(call: &mut Call, stream: Handle, mode: u32) -> Result {
@@ -144,8 +145,8 @@ pub(super) fn nodes(
     if nodes.is_null() {
         return count.set(all.len());
     }
-    nodes.set_all(all.clone().chain(std::iter::repeat(0)).take(count.get()?))?;
-    count.set(all.len().min(count.get()?))
+    nodes.set_all(all.clone().chain(std::iter::repeat(0)).take(count.given().get()?))?;
+    count.set(all.len().min(count.given().get()?))
 }
 
 pub(super) fn instantiate(

@@ -1,4 +1,4 @@
-//! The driver API: a function for each call, and the table that exports them.
+//! The C interfaces: a function for each call, and the tables that export them.
 
 mod context;
 mod copy;
@@ -8,6 +8,7 @@ mod graph;
 mod ipc;
 mod memory;
 mod module;
+mod nvml;
 mod pointers;
 mod stream;
 mod vmm;

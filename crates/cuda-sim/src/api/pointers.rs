@@ -27,8 +27,8 @@ impl<T> Out<T> {
     }
 
     /// For a value that goes both ways.
-    pub(super) fn get(&self) -> Result<T> {
-        In(self.0.cast_const()).get()
+    pub(super) fn given(&self) -> In<T> {
+        In(self.0.cast_const())
     }
 
     /// For an array: the caller has said that it is long enough.

@@ -232,7 +232,9 @@ impl Paths {
                     action(lanes)?;
                     self.add(pc + 1, active, State::Ready);
                 } else {
-                    self.add(pc, active, State::Meeting);
+                    // Threads that wait here already may be the missing ones: merge and try again.
+                    let merges = self.all.iter().any(|p| p.pc == pc && p.state == State::Meeting);
+                    self.add(pc, active, if merges { State::Ready } else { State::Meeting });
                 }
             }
             Op::WarpBarrier { members } => {

@@ -142,3 +142,54 @@ pub(crate) fn sum(a: f64, b: f64, rounding: Rounding) -> f64 {
         sum.next_down()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use half::{bf16, f16};
+
+    /// Random bits, often with a tail of zeros so that ties occur.
+    fn samples() -> impl Iterator<Item = f32> {
+        let mut random = fastrand::Rng::with_seed(1);
+        let samples = (0..1_000_000).map(move |_| random.u32(..) & u32::MAX << random.u32(..20));
+        samples.map(f32::from_bits).filter(|value| !value.is_nan())
+    }
+
+    #[test]
+    fn rounding_to_nearest_agrees_with_other_implementations() {
+        for (a, b) in samples().zip(samples().skip(1)) {
+            let nearest = |format: Format, value| format.encode(value, Rounding::Nearest);
+            assert_eq!(nearest(Format::F16, a.into()), f16::from_f32(a).to_bits().into(), "{a}");
+            assert_eq!(nearest(Format::BF16, a.into()), bf16::from_f32(a).to_bits().into(), "{a}");
+            let fused = a.mul_add(b, a);
+            if !fused.is_nan() {
+                let ours = sum(f64::from(a) * f64::from(b), a.into(), Rounding::Nearest);
+                assert_eq!(nearest(Format::F32, ours), fused.to_bits().into(), "{a} {b}");
+            }
+        }
+    }
+
+    #[test]
+    fn directed_roundings_bracket_the_value() {
+        for value in samples().map(f64::from) {
+            let [down, up, zero] = [Rounding::Down, Rounding::Up, Rounding::Zero]
+                .map(|rounding| Format::F16.encode(value, rounding));
+            assert!(
+                Format::F16.decode(down) <= value && value <= Format::F16.decode(up),
+                "{value}"
+            );
+            assert!(down.abs_diff(up) <= 1 && zero == down.min(up), "{value}");
+        }
+    }
+
+    #[test]
+    fn every_narrow_number_survives_widening() {
+        for format in [Format::E4M3, Format::E5M2, Format::F16, Format::BF16] {
+            for bits in 0..1 << format.bits() {
+                let value = format.decode(bits);
+                let expected = if value.is_nan() { format.nan() } else { bits };
+                assert_eq!(format.encode(value, Rounding::Zero), expected);
+            }
+        }
+    }
+}
