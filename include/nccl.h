@@ -331,7 +331,7 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
  *   Reduce          c             c, on root    sendbuff == recvbuff
  *   AllGather       c             Nc            sendbuff == recvbuff + rc
  *   ReduceScatter   Nc            c             recvbuff == sendbuff + rc
- *   AlltoAll        Nc            Nc            never
+ *   AlltoAll        Nc            Nc            sendbuff == recvbuff (NVIDIA's: never)
  *   Gather          c             Nc, on root   sendbuff == recvbuff + rc
  *   Scatter         Nc, on root   c             recvbuff == sendbuff + rc
  *

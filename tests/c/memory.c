@@ -13,6 +13,29 @@ CASE(every_collective_on_mapped_and_registered_buffers) {
   }
 }
 
+static int shared_mappings_of_at_least(size_t bytes) {
+  FILE* maps = fopen("/proc/self/maps", "r");
+  int count = 0;
+  char mode[5];
+  for (size_t from, to; fscanf(maps, "%zx-%zx %4s%*[^\n]", &from, &to, mode) == 3;)
+    count += mode[3] == 's' && to - from >= bytes;
+  fclose(maps);
+  return count;
+}
+
+CASE(a_peer_maps_the_buffer_instead_of_receiving_copies, .ranks = 2) {
+  enum { BYTES = 96 << 20 };
+  float* data;
+  OK(ncclMemAlloc((void**)&data, BYTES));
+  EQUAL(shared_mappings_of_at_least(BYTES), 1);
+  /* The first call may still copy, while the ranks learn of each other's buffers. */
+  for (int i = 0; i < 2; i++)
+    OK(ncclAllReduce(data, data, 1 << 20, ncclFloat, ncclSum, comm, NULL));
+  EQUAL(shared_mappings_of_at_least(BYTES), 2);
+  barrier();
+  OK(ncclMemFree(data));
+}
+
 CASE(only_some_ranks_have_mapped_buffers, .ranks = 3, .each_transport = true) {
   for (int mapped = 1; mapped < 7; mapped++)
     for (enum collective kind = 0; kind < COLLECTIVES; kind++)

@@ -181,7 +181,7 @@ static void release(struct trial* t, struct buffer* buffer) {
 struct trial* prepare(ncclComm_t comm, struct call call) {
   struct trial* t = calloc(1, sizeof *t);
   enum collective kind = call.collective;
-  if (kind == BCAST || kind == ALL_TO_ALL) call.in_place = kind == BCAST;
+  if (kind == BCAST) call.in_place = true;
   t->call = call, t->comm = comm, t->block_bytes = call.count * formats[call.type].size;
   OK(ncclCommUserRank(comm, &t->rank));
   OK(ncclCommCount(comm, &t->ranks));
@@ -233,7 +233,9 @@ void conclude(struct trial* t) {
   }
   for (int i = 0; i < t->input_blocks; i++) {
     unsigned char* block = t->input + i * t->block_bytes;
-    if (kind > REDUCE_SCATTER || block != t->output) visit(COMPARE_INPUT, t, block, t->rank, i);
+    bool overwritten =
+        kind == ALL_TO_ALL ? t->call.in_place : kind <= REDUCE_SCATTER && block == t->output;
+    if (!overwritten) visit(COMPARE_INPUT, t, block, t->rank, i);
   }
   FOR_EACH(buffer, t->buffers) release(t, buffer);
   free(t);

@@ -153,15 +153,15 @@ static void create_use_and_end(int rounds) {
 
 CASE(a_thousand_communicators_leave_nothing_behind, .ranks = 2, .bare = true,
      .each_transport = true) {
-  create_use_and_end(30);
+  create_use_and_end(100); /* fills the bounded list of used ids */
   struct holdings before = holdings(), after;
   create_use_and_end(1000);
-  /* Connections close in the background. The allowances are for the allocator's caches: a leak of
-   * one mapping in ten rounds, or of 64 bytes in each, is beyond them. */
+  /* Connections close in the background. The allowances are for thread stacks that the C library
+   * keeps, and for tables that have grown; the smallest allocation, leaked each round, is more. */
   for (int tries = 0; tries < 500; tries++, usleep(10000)) {
     after = holdings();
     if (after.descriptors <= before.descriptors && after.threads <= before.threads &&
-        after.mappings <= before.mappings + 16 && after.heap_bytes < before.heap_bytes + 64000)
+        after.mappings <= before.mappings + 16 && after.heap_bytes < before.heap_bytes + 28000)
       return;
   }
   FAIL("descriptors %ld to %ld, threads %ld to %ld, mappings %ld to %ld, heap %ld to %ld bytes",

@@ -30,7 +30,7 @@ def work(rank: int) -> None:
     assert_array_equal(result[0], table[1, rank] + 2 * table[2, rank])
     nccl.red_op_destroy(weighted, comm)
 
-    backwards = nccl.comm_split(comm, 0, -rank, None)
+    backwards = nccl.comm_split(comm, 0, -rank, nccl.Config())
     nccl.all_gather(own, out, COUNT, FLOAT, backwards, STREAM)
     assert_array_equal(result, table[::-1, 0])
     nccl.comm_destroy(backwards)

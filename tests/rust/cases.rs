@@ -61,6 +61,8 @@ impl Run {
         let mut command = harness::client(seconds, program, lib);
         command.args([&self.case, &self.ranks.to_string()]).arg(self.launch_word());
         command.arg(if self.transport == Mixed { "2" } else { "1" });
+        // malloc counts what its per-thread caches hold as in use, which would hide a small leak.
+        command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
         if self.transport == Tcp {
             command.env("NCCL_SHM_DISABLE", "1");
         }
@@ -82,6 +84,18 @@ impl Run {
             let used = (log.contains("via SHM"), log.contains("via NET/Socket"));
             let intended = (self.ranks > 1 && self.transport != Tcp, self.transport != Shm);
             ensure!(used == intended, "(SHM, TCP) were used {used:?}, not {intended:?}:\n{log}");
+            Ok(())
+        })
+    }
+
+    /// Also sees in the log that every all-reduce was planned with `words`.
+    fn test_with_proof_of_method(self, words: String) -> Trial {
+        test(&self.to_string(), move || {
+            let run = self.with("NCCL_DEBUG", "INFO").with("NCCL_DEBUG_SUBSYS", "TUNING");
+            let log = run.output()?;
+            let plans: Vec<_> = log.lines().filter(|line| line.contains("AllReduce(")).collect();
+            let obeyed = !plans.is_empty() && plans.iter().all(|plan| plan.contains(&words));
+            ensure!(obeyed, "not all were planned with{words}:\n{log}");
             Ok(())
         })
     }
@@ -158,18 +172,25 @@ fn all_reduce_matrix() -> Vec<Trial> {
 }
 
 fn forced_methods() -> Vec<Trial> {
-    let mut tests = Vec::new();
+    // Only GPUs have LL128; host ranks must run on without it.
+    let mut tests = vec![Run::new("all_reduce_sweep", 3).with("NCCL_PROTO", "LL128").test()];
     for algorithm in ["Ring", "Tree", "PAT", "OneShot", "TwoShot"] {
         let forced = |case, ranks, transport| {
             Run { transport, ..Run::new(case, ranks) }.with("NCCL_ALGO", algorithm)
         };
-        for protocol in ["LL", "LL128", "Simple"] {
+        for protocol in ["LL", "Simple"] {
             let runs = [
                 forced("all_reduce_sweep", 2, Shm),
                 forced("all_reduce_sweep", 5, Mixed),
                 forced("every_collective_and_root", 3, Mixed),
             ];
-            tests.extend(runs.map(|run| run.with("NCCL_PROTO", protocol).test()));
+            // PAT has no all-reduce, which is then left to the automatic choice.
+            let words = match algorithm {
+                "PAT" => format!(" proto {protocol} "),
+                _ => format!(" Algo {algorithm} proto {protocol} "),
+            };
+            let runs = runs.map(|run| run.with("NCCL_PROTO", protocol));
+            tests.extend(runs.map(|run| run.test_with_proof_of_method(words.clone())));
         }
         let runs = [
             forced("every_collective_and_root", 8, Shm),

@@ -39,17 +39,15 @@ pub(crate) fn run(_: Args) -> Result<()> {
 
 /// Brings `dist/` up to date and returns its path. Only `bin`, `include` and `lib` are touched.
 pub(crate) fn build() -> Result<PathBuf> {
-    let has_cli = shell::root().join("crates/cli").exists();
-    let built = || BUILT.iter().filter(|(package, ..)| has_cli || *package != "ferrule-cli");
     let mut cargo = shell::cargo();
     cargo.args(["build", "--release"]).args(locked());
-    for (package, ..) in built() {
+    for (package, ..) in BUILT {
         cargo.args(["--package", package]);
     }
     shell::run(&mut cargo)?;
 
     let mut tree = Tree { root: shell::root().join("dist"), written: HashSet::new() };
-    for (_, file, place) in built() {
+    for (_, file, place) in BUILT {
         tree.copy(&shell::target_dir().join("release").join(file), place, 0o755)?;
     }
     for header in ["nccl.h", "nccl_properties.h", "ferrule.h"] {
