@@ -70,3 +70,10 @@ impl From<ferrule_transport::Error> for Error {
         Self::new(error.kind(), error)
     }
 }
+
+impl From<ferrule_cuda::Error> for Error {
+    #[cold]
+    fn from(error: ferrule_cuda::Error) -> Self {
+        Self::new(ErrorKind::Cuda, error)
+    }
+}

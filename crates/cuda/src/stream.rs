@@ -65,6 +65,15 @@ impl Drop for Stream {
 }
 
 impl Context {
+    /// Records someone else's event.
+    ///
+    /// # Safety
+    /// `event` must be a `CUevent`.
+    pub unsafe fn record(&self, event: usize, on: StreamHandle) -> Result<()> {
+        // SAFETY: our caller vouches for the event.
+        self.call(|api| unsafe { api.cuEventRecordWithFlags(event, on.0, 0) })
+    }
+
     /// Queues a copy between device addresses.
     ///
     /// # Safety

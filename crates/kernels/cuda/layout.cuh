@@ -48,7 +48,7 @@ struct Link {
   u64 fifo, credit, counter;
   u64 position, lent;
   u32 peer;
-  u8 slots, protocols, sending, reach;
+  u8 slots, protocols, drains, reach;
 };
 
 struct Lane {
@@ -123,7 +123,7 @@ INLINE void describe_layout() {
   AT(Task, scalar) AT(Task, original) AT(Task, cache) AT(Task, program_words) AT(Task, next)
   AT(Task, type) AT(Task, op) AT(Task, scaling) AT(Task, protocol) AT(Task, reach)
   SIZE(Link) AT(Link, fifo) AT(Link, credit) AT(Link, counter) AT(Link, position) AT(Link, lent)
-  AT(Link, peer) AT(Link, slots) AT(Link, protocols) AT(Link, sending) AT(Link, reach)
+  AT(Link, peer) AT(Link, slots) AT(Link, protocols) AT(Link, drains) AT(Link, reach)
   SIZE(Lane) AT(Lane, round) AT(Lane, step) AT(Lane, repetition) AT(Lane, first_step)
   AT(Lane, end_step)
   SIZE(Step) AT(Step, first_operand) AT(Step, first_block) AT(Step, span) AT(Step, repeat)

@@ -36,8 +36,8 @@ INLINE u64 report() { return status + OFFSET(Status, reports) + reporter * sizeo
 struct Watch {
   // Polls since the last progress.
   u32 polls;
-  // Whether the host has been told of a wait.
-  bool told;
+  // Steps so far, by which the host tells one long wait from many short ones.
+  u32 steps;
 };
 
 enum Outcome { MOVED, BLOCKED, ABORTED };
@@ -104,18 +104,17 @@ INLINE void report_mismatch(const Link& link, const Task& task, const Header& he
 INLINE Outcome blocked(Watch& watch, u32 polls, const Task& task, const Link* awaited) {
   watch.polls += polls;
   if (watch.polls < PATIENCE) return BLOCKED;
-  watch.polls = 0, watch.told = true;
+  watch.polls = 0;
   if (awaited) {
     post(report() + OFFSET(Report, call), task.bytes),
         post(report() + OFFSET(Report, call) + 8, task.call);
-    post(report() + OFFSET(Report, waiting), u64(awaited->sending) << 32 | (awaited->peer + 1));
+    post(report() + OFFSET(Report, waiting), u64(watch.steps) << 32 | (awaited->peer + 1));
   }
   return __syncthreads_or(threadIdx.x == 0 && aborted(status)) ? ABORTED : BLOCKED;
 }
 
 INLINE Outcome moved(Watch& watch) {
-  if (watch.told && threadIdx.x == 0) post(report() + OFFSET(Report, waiting), 0);
-  watch.polls = 0, watch.told = false;
+  watch.polls = 0, watch.steps++;
   return MOVED;
 }
 
@@ -217,7 +216,7 @@ INLINE Outcome try_step(Queue& queue, Lane& lane, Watch& watch, u32 polls) {
     if (!sink) give_back(program, *link, header.wire);
     else if (header.wire == SIMPLE) release(), post_header(*link, header);
     global<u64>(link->counter) = ++link->position;
-    if (sink && header.lent) link->lent = link->position;
+    if (sink && (header.lent || link->drains)) link->lent = link->position;
   }
   if (threadIdx.x == blockDim.x - 1) {
     Lane next = lane;
@@ -230,7 +229,8 @@ INLINE Outcome try_step(Queue& queue, Lane& lane, Watch& watch, u32 polls) {
   return moved(watch);
 }
 
-// Ends a task whose lanes are done, once peers have read all that it lent them.
+// Ends a task whose lanes are done, once peers have read all that it lent them and proxies have
+// sent all that it gave them.
 INLINE Outcome try_finish(Queue& queue, Watch& watch) {
   Program& program = *queue.program;
   const Link* awaited = nullptr;

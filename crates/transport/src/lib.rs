@@ -31,6 +31,7 @@
 mod connect;
 mod control;
 mod error;
+pub mod gpu;
 mod link;
 mod memory;
 mod net;

@@ -97,14 +97,15 @@ pub struct Link {
     pub counter: u64,
     /// The kernel's working copy of that count.
     pub(super) position: u64,
-    /// The kernel's: the count just after the last slice that it lent in this task.
+    /// The kernel's: the count just after the last slice whose credit this task must wait for.
     pub(super) lent: u64,
     pub(super) peer: u32,
     /// Slots in the FIFO: 2, 4 or 8.
     pub slots: u8,
     /// Bit `n` allows the protocol numbered `n`. Simple stands in for the others.
     pub protocols: u8,
-    pub(super) sending: u8,
+    /// Not 0: a task that sends here ends only once all its slices are credited.
+    pub drains: u8,
     /// What the receiver can read of the sender's memory.
     pub reach: Reach,
 }
@@ -175,7 +176,7 @@ pub struct Report {
     pub(super) mismatch: AtomicU64,
     pub(super) ours: [AtomicU64; 2],
     pub(super) theirs: [AtomicU64; 2],
-    /// One more than the peer awaited, with bit 32 set if it is awaited to make room; else 0.
+    /// The block's steps so far, above one more than the peer awaited; or 0.
     pub(super) waiting: AtomicU64,
     pub(super) call: [AtomicU64; 2],
 }
@@ -187,11 +188,24 @@ impl Report {
         Some((peer as u32, fingerprint(&self.ours), fingerprint(&self.theirs)))
     }
 
-    /// A peer that the block has been waiting for, and in which call. A hint: it may be torn.
-    pub fn waiting(&self) -> Option<(u32, Fingerprint)> {
-        let peer = (self.waiting.load(Ordering::Relaxed) as u32).checked_sub(1)?;
-        Some((peer, fingerprint(&self.call)))
+    /// A wait that the block has been in since this was last asked. Its parts may be torn, but a
+    /// block that is stuck gives the same again and again.
+    pub fn take_wait(&self) -> Option<Wait> {
+        let word = self.waiting.swap(0, Ordering::Relaxed);
+        let peer = (word as u32).checked_sub(1)?;
+        Some(Wait { peer, call: fingerprint(&self.call), steps: (word >> 32) as u32 })
     }
+}
+
+/// What a block waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Wait {
+    /// The rank whose slice, or room for ours, has not come.
+    pub peer: u32,
+    /// The call that it is in.
+    pub call: Fingerprint,
+    /// Steps that the block has done in this launch.
+    pub steps: u32,
 }
 
 fn fingerprint([bytes, call]: &[AtomicU64; 2]) -> Fingerprint {

@@ -14,7 +14,7 @@ mod work;
 pub use fifo::{FifoShape, Header};
 pub use layout::{
     Launch, Link, MAX_BLOCKS, MAX_OPERANDS, MAX_QUEUES, MAX_THREADS, Proof, Reach, Report, Status,
-    Task,
+    Task, Wait,
 };
 pub use program::{Direction, Surroundings, assemble};
 pub use work::{Factor, WorkList};

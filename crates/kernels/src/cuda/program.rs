@@ -53,8 +53,8 @@ pub fn assemble<E>(
                     index = match numbers.entry((peer, direction)) {
                         Entry::Occupied(number) => *number.get(),
                         Entry::Vacant(number) => {
-                            let (link, sending) = (connect(peer, direction)?, direction as u8);
-                            Link { peer: peer.0, sending, ..link }.append_to(&mut links);
+                            Link { peer: peer.0, ..connect(peer, direction)? }
+                                .append_to(&mut links);
                             *number.insert(fresh)
                         }
                     };

@@ -43,7 +43,7 @@ fn the_layouts_are_those_that_the_ptx_was_compiled_with() {
             geometry, input, output, fingerprint as "bytes", scalar, original, cache, program_words,
             next, data as "type", op, scaling, protocol, reach
         }
-        Link { fifo, credit, counter, position, lent, peer, slots, protocols, sending, reach }
+        Link { fifo, credit, counter, position, lent, peer, slots, protocols, drains, reach }
         Lane { round, step, repetition, first_step, end_step }
         Step { first_operand, first_block, span, repeat, sources, sinks, pre, post, lends, lent }
         Operand { index, place }

@@ -1,0 +1,228 @@
+//! From calls to tasks, with what is worth keeping between calls.
+
+use crate::Result;
+use crate::call::{Call, Route};
+use crate::raw::Scalar;
+use ferrule_base::step::Schedule;
+use ferrule_base::{Algorithm, Channel, Collective, Fingerprint, Rank, Signature, info};
+use ferrule_graph::{Choice, CostModel, Layout, geometry};
+use ferrule_kernels::cuda::{Factor, Reach, Surroundings, Task, WorkList, assemble};
+use ferrule_kernels::host::Scaling;
+use ferrule_transport::gpu::{Connections, Sizes};
+use std::collections::HashMap;
+
+/// Kinds of call whose tasks are kept. A program with ever-changing sizes starts afresh at this many.
+const REMEMBERED: usize = 512;
+
+/// What all ranks have agreed on.
+pub(super) struct Plan {
+    pub rank: Rank,
+    pub layout: Layout,
+    pub model: CostModel,
+    pub sizes: Sizes,
+    pub salt: u64,
+}
+
+/// Which schedule a program runs.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Role {
+    Collective(Collective, Algorithm, Rank),
+    Send(Rank),
+    Receive(Rank),
+    Copy,
+}
+
+struct Program {
+    /// The schedule without its tables: all that cutting a call into chunks needs.
+    outline: Schedule,
+    /// A task with only the program's fields set.
+    task: Task,
+    /// The most operands of a step.
+    width: u32,
+}
+
+/// A task that lacks only its call's buffers and scalar, and where it runs.
+struct Part {
+    task: Task,
+    block: u32,
+    queue: u32,
+    threads: u32,
+}
+
+pub(super) struct Planner {
+    pub plan: Plan,
+    pub connections: Connections,
+    status: u64,
+    programs: HashMap<(Role, u32), Program>,
+    /// The count of calls and the scratch of each collective channel that has been used.
+    channels: HashMap<u32, (u64, u64)>,
+    /// By signature, and for sends and receives by role.
+    parts: HashMap<(Signature, Option<Role>), Vec<Part>>,
+}
+
+impl Planner {
+    /// `status` is the address of the rank's `Status`.
+    pub(super) fn new(plan: Plan, connections: Connections, status: u64) -> Self {
+        let (programs, channels, parts) = Default::default();
+        Self { plan, connections, status, programs, channels, parts }
+    }
+
+    /// Adds `call` to `list`, as the launch's rank number `seat`. Gives the threads that it wants.
+    pub(super) fn add(&mut self, call: &Call, seat: u32, list: &mut WorkList) -> Result<u32> {
+        let role = match call.route {
+            Route::Collective => None,
+            Route::Send(peer) => Some(Role::Send(peer)),
+            Route::Receive(peer) => Some(Role::Receive(peer)),
+            Route::Copy => Some(Role::Copy),
+        };
+        let (key, machine) = ((call.signature, role), *self.plan.model.machine());
+        let tuned;
+        let parts = if call.tuning.is_some() {
+            tuned = self.cut(call, role)?;
+            &tuned
+        } else if let Some(parts) = self.parts.get(&key) {
+            parts
+        } else {
+            if self.parts.len() == REMEMBERED {
+                self.parts.clear();
+            }
+            let parts = self.cut(call, role)?;
+            self.parts.entry(key).or_insert(parts)
+        };
+
+        let (bits, factor) = match call.scalar {
+            Scalar::Bits(bits) => (bits, Factor::Given),
+            Scalar::At(address) => (0, Factor::At(address as u64)),
+        };
+        let scale = if machine.deterministic { Scaling::deterministic } else { Scaling::new };
+        // Each block of an all-to-all in place is overwritten while its peer may still be reading.
+        let swaps = call.signature.collective == Collective::AllToAll && call.is_in_place();
+        for &Part { mut task, block, queue, .. } in parts {
+            task.input += call.input.address as u64;
+            task.output += call.output.address as u64;
+            if swaps {
+                task.reach = [Reach::NONE; 2];
+            }
+            if let Some((data, op)) = call.signature.reduction {
+                task.set_reduction(data, op, scale(data, op, bits, machine.ranks), factor);
+            }
+            list.push(seat, block, queue, task);
+        }
+        Ok(parts.iter().map(|part| part.threads).max().unwrap_or(0))
+    }
+
+    #[cold]
+    fn cut(&mut self, call: &Call, role: Option<Role>) -> Result<Vec<Part>> {
+        let (signature, choice) = (call.signature, call.choice(&self.plan.model));
+        let Choice { algorithm, protocol, channels, .. } = choice;
+        if let Some(role) = role {
+            return self.cut_transfer(&signature, role, &choice);
+        }
+        info!(Tuning, "{signature}: {algorithm}, {protocol}, {channels} channels");
+        let role = Role::Collective(signature.collective, algorithm, signature.root);
+        (0..channels).map(|channel| self.part(&signature, role, &choice, channel)).collect()
+    }
+
+    /// A send or a receive is cut into stripes, each with a connection and so a queue of its own.
+    fn cut_transfer(
+        &mut self,
+        signature: &Signature,
+        role: Role,
+        choice: &Choice,
+    ) -> Result<Vec<Part>> {
+        let Plan { rank, sizes, .. } = self.plan;
+        let (ranks, slot) = (self.plan.layout.ranks(), u64::from(sizes.fifo.slot_bytes));
+        // Numbered by distance, so that an all-to-all spreads evenly over the blocks.
+        let (peer, lane) = match role {
+            Role::Send(peer) => (peer, 2 * ((peer.0 + ranks - rank.0) % ranks)),
+            Role::Receive(peer) => (peer, 2 * ((rank.0 + ranks - peer.0) % ranks) + 1),
+            _ => (rank, 0),
+        };
+        let most =
+            if peer == rank || self.connections.is_neighbour(peer) { sizes.stripes } else { 1 };
+        let stripes = signature.bytes.div_ceil(slot).min(most.into());
+        let share = signature.bytes.div_ceil(stripes).next_multiple_of(256);
+
+        let mut parts = Vec::new();
+        for (stripe, start) in (0..).zip((0..signature.bytes).step_by(share as usize)) {
+            let own = Signature { bytes: share.min(signature.bytes - start), ..*signature };
+            let mut part = self.part(&own, role, choice, sizes.stripe(stripe))?;
+            part.task.fingerprint = Fingerprint::new(signature, 0);
+            (part.task.input, part.task.output) = (start, start);
+            // Lending makes a send wait for its receive, which one that fits its FIFO need not.
+            if own.bytes <= slot {
+                part.task.reach = [Reach::NONE; 2];
+            }
+            part.queue = lane * sizes.stripes + stripe;
+            part.block = sizes.channels + (lane + stripe * 2) % sizes.transfer_blocks;
+            parts.push(part);
+        }
+        Ok(parts)
+    }
+
+    fn part(
+        &mut self,
+        signature: &Signature,
+        role: Role,
+        choice: &Choice,
+        channel: u32,
+    ) -> Result<Part> {
+        if !self.programs.contains_key(&(role, channel)) {
+            let program = self.program(role, channel)?;
+            self.programs.insert((role, channel), program);
+        }
+        let Program { ref outline, mut task, width } = self.programs[&(role, channel)];
+        task.geometry = geometry(signature, outline, choice, Channel(channel));
+        task.fingerprint = Fingerprint::new(signature, 0);
+        task.reach = [Reach::CONTEXT; 2];
+        task.set_protocol(choice.protocol);
+        // A thread for each 16 bytes of a chunk, and one for each operand.
+        let threads = (task.geometry.chunk / 14) as u32;
+        Ok(Part { task, block: channel, queue: 0, threads: threads.max(width) })
+    }
+
+    fn program(&mut self, role: Role, channel: u32) -> Result<Program> {
+        let Plan { rank, ref layout, sizes, salt, .. } = self.plan;
+        let schedule = match role {
+            Role::Collective(collective, algorithm, root) => {
+                ferrule_graph::schedule(layout, collective, algorithm, root, Channel(channel), rank)
+            }
+            Role::Send(peer) => ferrule_graph::send_schedule(peer),
+            Role::Receive(peer) => ferrule_graph::receive_schedule(peer),
+            Role::Copy => ferrule_graph::copy_schedule(),
+        };
+        let (calls, scratch) = match (role, self.channels.get(&channel)) {
+            (Role::Collective(..), Some(&shared)) => shared,
+            (Role::Collective(..), None) => {
+                let scratch = if layout.ranks() > 1 { sizes.scratch_bytes() } else { 0 };
+                let shared = (self.zeros(size_of::<u64>())?, self.zeros(scratch)?);
+                *self.channels.entry(channel).or_insert(shared)
+            }
+            _ => (self.zeros(size_of::<u64>())?, 0),
+        };
+        let surroundings =
+            Surroundings { status: self.status, calls, scratch, salt, shape: sizes.fifo };
+        let connect = |peer, direction| self.connections.link(peer, channel, direction);
+        let words = assemble(&schedule, &surroundings, connect)?;
+
+        let original = self.connections.host_pool.take(size_of_val(&words[..]))?;
+        // SAFETY: the piece is new, aligned and as long as the words.
+        unsafe {
+            words.as_ptr().copy_to_nonoverlapping(original.pointer().cast().as_ptr(), words.len())
+        };
+        let mut task = Task::default();
+        (task.original, task.cache) = (original.address(), self.zeros(size_of_val(&words[..]))?);
+        task.program_words = words.len() as u32;
+        let Schedule { blocks, max_span, ref steps, .. } = schedule;
+        let width = steps.iter().map(|step| step.sources + step.sinks).max().unwrap_or(0);
+        Ok(Program { outline: Schedule { blocks, max_span, ..Schedule::default() }, task, width })
+    }
+
+    /// Memory for this rank's kernels. A lone rank seldom launches one, and holds no device memory.
+    fn zeros(&mut self, bytes: usize) -> Result<u64> {
+        Ok(match self.plan.layout.ranks() {
+            1 => self.connections.host_pool.take(bytes)?.address(),
+            _ => self.connections.device_pool.take(bytes)?,
+        })
+    }
+}
