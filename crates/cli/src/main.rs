@@ -3,6 +3,7 @@
 //! The exit status is 0 for success, 1 for a run that failed or gave wrong results, and 2 for bad
 //! input.
 
+mod bench;
 mod env;
 
 use clap::Parser;
@@ -12,6 +13,7 @@ use std::process::ExitCode;
 #[derive(Parser)]
 #[command(name = "ferrule", version, after_help = "Example:\n  ferrule bench -b 8 -e 64M -f 4")]
 enum Command {
+    Bench(bench::Args),
     Env(env::Args),
 }
 
@@ -20,13 +22,14 @@ fn main() -> ExitCode {
     // SAFETY: the default action is no handler of ours.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     let outcome = match Command::parse() {
+        Command::Bench(args) => bench::run(args),
         Command::Env(args) => env::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("ferrule: {error:#}");
-            ExitCode::from(2)
+            ExitCode::from(if error.is::<bench::Failed>() { 1 } else { 2 })
         }
     }
 }

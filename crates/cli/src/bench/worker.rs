@@ -1,0 +1,246 @@
+//! One rank: it fills, calls, times and checks as the launcher orders.
+
+use super::memory::{Gpu, Memory, PIECE_BYTES};
+use super::pattern::{PERIOD, Pattern};
+use super::placement;
+use super::wire::{self, Answer, Failure, Measurement, Ready, Setup, Trial};
+use anyhow::{Context, Result, anyhow};
+use ferrule::raw::{self, Collective, Handle, Kind, Request, Scalar, Status};
+use ferrule::{Communicator, Config, DataType, Device, ErrorKind, UniqueId};
+use ferrule_cuda::{Driver, Event};
+use serde::Serialize;
+use std::io::{self, BufReader};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::parent_id;
+use std::path::Path;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// Takes orders on standard input until it closes.
+pub(super) fn serve() -> Result<()> {
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut orders = BufReader::new(&socket);
+    let setup = wire::receive::<Setup>(&mut orders).context("--as-rank is for the launcher")?;
+    // The launcher may have died before we asked to die with it.
+    let Some(setup) = setup.filter(|setup| setup.parent == parent_id()) else { return Ok(()) };
+
+    let (worker, ready) = Worker::new(setup).unwrap_or_else(|error| fail(&socket, error));
+    answer(&socket, Ok(ready));
+    while let Some(trial) = wire::receive(&mut orders)? {
+        answer(&socket, worker.measure(&trial));
+    }
+    Ok(())
+}
+
+fn answer(socket: &UnixStream, result: Result<impl Serialize>) {
+    // Without a launcher to hear it, the next read ends us.
+    let _ = wire::send(socket, &Answer::Ok(result.unwrap_or_else(|error| fail(socket, error))));
+}
+
+/// Reports, then waits to be killed: leaving would look like a second failure, and freeing memory
+/// would wait for a stuck kernel.
+fn fail(socket: &UnixStream, error: anyhow::Error) -> ! {
+    let kind = error.downcast_ref().map(ferrule::Error::kind);
+    let failure = Failure {
+        message: format!("{error:#}"),
+        is_bad_input: kind == Some(ErrorKind::InvalidUsage),
+        is_remote: kind == Some(ErrorKind::Remote),
+    };
+    let _ = wire::send(socket, &Answer::<()>::Err(failure));
+    let _ = io::copy(&mut &*socket, &mut io::sink());
+    std::process::exit(1)
+}
+
+struct Worker {
+    rank: u32,
+    size: u32,
+    handle: Handle,
+    /// Before the buffers, so that it is destroyed first.
+    _communicator: Communicator,
+    gpu: Option<Rc<Gpu>>,
+    input: Memory,
+    /// Also the one buffer of calls in place.
+    output: Memory,
+    barrier: Memory,
+}
+
+/// A buffer, and where a call's first block lies in it.
+type Place<'a> = (&'a Memory, usize);
+
+impl Worker {
+    fn new(setup: Setup) -> Result<(Self, Ready)> {
+        let Setup { rank, size, capacity, cpus, .. } = setup;
+        // First, so that memory is taken from the nearest node.
+        let cpus = if placement::pin(&cpus) { cpus } else { Vec::new() };
+        let mut ready = Ready { rank, pid: std::process::id(), cpus, gpu: None };
+        let mut gpu = None;
+        if let Some(ordinal) = setup.gpu {
+            let path = raw::load_settings()?.cuda_driver;
+            let driver = Driver::load(path.as_deref().map(Path::new))?.context("found no GPU")?;
+            let device = driver.device(ordinal)?;
+            let (context, about) = (device.primary_context()?, device.properties()?);
+            context.make_current()?;
+            gpu = Some(Rc::new(Gpu::new(context)?));
+            ready.gpu = Some(wire::Gpu { device: ordinal, busid: about.bus_id, name: about.name });
+        }
+
+        let config = Config::default().device(setup.gpu.map_or(Device::Host, Device::Cuda));
+        // Calls are timed to their end, and their buffers reused.
+        let config = config.setting("NCCL_COMM_BLOCKING", "1");
+        let allocate = || match setup.mem_alloc {
+            true => Memory::from_library(capacity, &config, gpu.clone()),
+            false => Memory::new(capacity, gpu.clone()),
+        };
+        let (input, output, barrier) = (allocate()?, allocate()?, Memory::new(1, gpu.clone())?);
+        let id = setup.id.try_into().map_err(|_| anyhow!("the unique id is cut short"))?;
+        let world = Communicator::with_config(&UniqueId::from_bytes(&id)?, rank, size, &config)?;
+        let handle = world.as_raw();
+        Ok((Self { rank, size, handle, _communicator: world, gpu, input, output, barrier }, ready))
+    }
+
+    fn measure(&self, trial: &Trial) -> Result<Measurement> {
+        let Trial { case, seed, .. } = *trial;
+        let (input, output) = match (trial.in_place, case.offsets_in_place(self.rank)) {
+            (true, (input, output)) => ((&self.output, input), (&self.output, output)),
+            (false, _) => ((&self.input, 0), (&self.output, 0)),
+        };
+        let pattern = |round: u32| Pattern::new(case, self.size, seed << 32 | u64::from(round));
+        let calls = self.requests(&pattern(0), input, output);
+        let run = |times: u32| (0..times).try_for_each(|_| self.call(&calls));
+
+        self.prepare(&pattern(0), input, output)?;
+        let mut wrong = 0;
+        for round in 0..trial.checks {
+            if round > 0 {
+                self.prepare(&pattern(round), input, output)?;
+            }
+            run(1)?;
+            self.wait()?;
+            wrong += self.count_wrong(&pattern(round), output)?;
+        }
+        self.barrier()?;
+        run(trial.warmups)?;
+        self.barrier()?;
+        let seconds = self.time(|| run(trial.calls))?.as_secs_f64();
+        // An answer wakes the launcher, which must not take a core from a rank that is being timed.
+        self.barrier()?;
+        Ok(Measurement { seconds, wrong, gpu_bytes: self.handle.properties()?.gpu_bytes })
+    }
+
+    /// The collective, or a send to the next rank with a receive from the one before.
+    fn requests(&self, pattern: &Pattern, input: Place, output: Place) -> Vec<Request> {
+        let (case, rank, size) = (pattern.case, self.rank, self.size);
+        let address = |(memory, offset): Place, blocks: u32| {
+            memory.at(offset, blocks as usize * case.block_bytes())
+        };
+        let input = address(input, case.input_blocks(rank, size));
+        let output = address(output, case.output_blocks(rank, size));
+        let request = |kind, peer: u32| {
+            let mut request = Request::new(kind, input, output, case.count, case.data);
+            request.operator.kind = case.op;
+            request.operator.scalar = Scalar::Bits(pattern.scalar(rank));
+            request.peer = peer.into();
+            self.on_stream(request)
+        };
+        match case.collective {
+            Collective::SendRecv => vec![
+                request(Kind::Send, (rank + 1) % size),
+                request(Kind::Receive, (rank + size - 1) % size),
+            ],
+            collective => vec![request(Kind::Collective(collective), case.root)],
+        }
+    }
+
+    fn on_stream(&self, mut request: Request) -> Request {
+        request.stream.handle = self.gpu.as_ref().map_or(0, |gpu| gpu.stream.handle().raw());
+        request
+    }
+
+    #[inline]
+    fn call(&self, requests: &[Request]) -> Result<()> {
+        // SAFETY: `Memory::at` has checked the buffers, which are left alone until `wait` returns.
+        let submit = |request| unsafe { self.handle.submit(request) }.map(|_: Status| ());
+        if let [request] = requests {
+            return Ok(submit(request)?);
+        }
+        raw::group_start();
+        let added = requests.iter().try_for_each(submit);
+        raw::group_end()?;
+        Ok(added?)
+    }
+
+    /// A kernel that has failed holds its stream, so synchronising could wait for ever.
+    fn wait(&self) -> Result<()> {
+        let Some(gpu) = &self.gpu else { return Ok(()) };
+        while !gpu.stream.is_idle()? {
+            self.handle.status()?;
+            std::thread::yield_now();
+        }
+        Ok(self.handle.status().map(drop)?)
+    }
+
+    fn barrier(&self) -> Result<()> {
+        let (kind, byte) = (Kind::Collective(Collective::AllReduce), self.barrier.at(0, 1));
+        self.call(&[self.on_stream(Request::new(kind, byte, byte, 1, DataType::Uint8))])?;
+        self.wait()
+    }
+
+    fn time(&self, calls: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        let Some(gpu) = &self.gpu else {
+            let start = Instant::now();
+            return calls().map(|()| start.elapsed());
+        };
+        let (start, end) = (Event::timed(&gpu.context)?, Event::timed(&gpu.context)?);
+        start.record(gpu.stream.handle())?;
+        calls()?;
+        end.record(gpu.stream.handle())?;
+        self.wait()?;
+        Ok(end.since(&start)?)
+    }
+
+    /// Poisons the output, then writes the input, which in place covers some of the poison.
+    fn prepare(&self, pattern: &Pattern, input: Place, output: Place) -> Result<()> {
+        let (case, rank) = (pattern.case, self.rank);
+        let fill = |place: Place, block, period: Vec<u8>| {
+            let tiles =
+                period.repeat(case.block_bytes().min(piece(pattern)).div_ceil(period.len()));
+            pieces(pattern, place, block).try_for_each(|(at, n)| place.0.write(at, &tiles[..n]))
+        };
+        if case.count > 0 {
+            for block in 0..case.output_blocks(rank, self.size) {
+                fill(output, block, pattern.expected(rank, block).poison())?;
+            }
+            for block in 0..case.input_blocks(rank, self.size) {
+                fill(input, block, pattern.input(rank, block))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn count_wrong(&self, pattern: &Pattern, output: Place) -> Result<u64> {
+        let (mut wrong, mut found) = (0, vec![0; pattern.case.block_bytes().min(piece(pattern))]);
+        for block in 0..pattern.case.output_blocks(self.rank, self.size) {
+            let expected = pattern.expected(self.rank, block);
+            for (offset, bytes) in pieces(pattern, output, block) {
+                output.0.read(offset, &mut found[..bytes])?;
+                wrong += expected.count_wrong(&found[..bytes]);
+            }
+        }
+        Ok(wrong)
+    }
+}
+
+/// The bytes to move at a time: a whole number of the pattern's periods.
+fn piece(pattern: &Pattern) -> usize {
+    PIECE_BYTES - PIECE_BYTES % (PERIOD * pattern.case.data.size())
+}
+
+/// The offset and length of each piece of a block.
+fn pieces(pattern: &Pattern, place: Place, block: u32) -> impl Iterator<Item = (usize, usize)> {
+    let (bytes, piece) = (pattern.case.block_bytes(), piece(pattern));
+    let start = place.1 + block as usize * bytes;
+    (0..bytes).step_by(piece).map(move |done| (start + done, piece.min(bytes - done)))
+}
