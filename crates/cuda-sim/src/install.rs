@@ -7,7 +7,14 @@ use std::path::Path;
 use std::{env, fs, io};
 
 const BUILT: &str = "libferrule_cuda_sim.so";
-const NAMES: [&str; 4] = ["libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so"];
+const NAMES: [&str; 6] = [
+    "libcuda.so.1",
+    "libcuda.so",
+    "libnvidia-ml.so.1",
+    "libnvidia-ml.so",
+    "libcudart.so.13",
+    "libcudart.so",
+];
 
 /// Takes the library from the first of cargo's `folders` that has it.
 pub(crate) fn environment<'a>(

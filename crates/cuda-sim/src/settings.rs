@@ -57,7 +57,7 @@ impl Settings {
             topology: env::var_os("FERRULE_SIM_TOPOLOGY").filter(|p| !p.is_empty()).map(Into::into),
             multiprocessors: number("FERRULE_SIM_SMS", 1, 1024)?,
             memory_bytes: number("FERRULE_SIM_MEMORY_MIB", 1, 1 << 20)?.unwrap_or(8192) << 20,
-            driver_version: number("FERRULE_SIM_DRIVER_VERSION", 9000, 99990)?.unwrap_or(12080),
+            driver_version: number("FERRULE_SIM_DRIVER_VERSION", 9000, 99990)?.unwrap_or(13000),
             weak_seed: number("FERRULE_SIM_WEAK", 0, u64::MAX)?,
             patience: Duration::from_secs_f64(patience),
             hardware_queues: number("CUDA_DEVICE_MAX_CONNECTIONS", 1, 32)?.unwrap_or(8),

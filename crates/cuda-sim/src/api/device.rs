@@ -3,6 +3,7 @@
 use super::pointers::{In, Out};
 use crate::driver::{self, Call};
 use crate::error::{self, Code, Result, bail, ensure};
+use crate::memory::Accessor;
 use crate::settings::Settings;
 use std::ffi::c_char;
 
@@ -75,9 +76,12 @@ pub(super) fn total_memory(call: &mut Call, bytes: Out<usize>, device: i32) -> R
 }
 
 pub(super) fn attribute(call: &mut Call, value: Out<i32>, attribute: u32, device: i32) -> Result {
-    let device = call.device(device)?;
+    value.set(attribute_value(call, attribute, call.device(device)?)?)
+}
+
+pub(super) fn attribute_value(call: &Call, attribute: u32, device: Accessor) -> Result<i32> {
     let gpu = call.gpu(device);
-    value.set(match attribute {
+    Ok(match attribute {
         // MAX_THREADS_PER_BLOCK, then MAX_BLOCK_DIM and MAX_GRID_DIM by axis
         1..=3 => 1024,
         4 => 64,

@@ -200,7 +200,9 @@ exports! {
 }
 
 /// Versions at which a call took a signature that is not simulated.
-const SUPERSEDED: [(&str, i32); 4] = [
+const SUPERSEDED: [(&str, i32); 6] = [
+    ("cuCtxGetDevice", 13000),
+    ("cuCtxSynchronize", 13000),
     ("cuCtxCreate", 11040),
     ("cuStreamGetCaptureInfo", 12030),
     ("cuStreamUpdateCaptureDependencies", 12030),

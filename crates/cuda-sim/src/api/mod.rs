@@ -10,5 +10,6 @@ mod memory;
 mod module;
 mod nvml;
 mod pointers;
+mod runtime;
 mod stream;
 mod vmm;

@@ -5,7 +5,7 @@ use crate::driver::{Call, End, Function, Handle, Module, Work};
 use crate::error::{Code, Result, bail, ensure};
 use crate::gpu::{Dimensions, Launch};
 use crate::memory::{Accessor, Kind, Physical};
-use crate::ptx::{self, Kernel, Program};
+use crate::ptx::{self, Kernel, Program, image};
 use std::ffi::c_char;
 use std::sync::Arc;
 
@@ -34,7 +34,7 @@ impl ptx::Globals for Loader<'_> {
     }
 }
 
-pub(super) fn load_text(call: &mut Call, text: &str) -> Result<Handle> {
+fn load_text(call: &mut Call, text: &str) -> Result<Handle> {
     let owner = call.current_when_idle()?;
     let known = call.programs.get(text).cloned();
     let mut loader = Loader { call, owner, variables: Vec::new() };
@@ -82,12 +82,21 @@ fn unload_variables(call: &mut Call, variables: &[(String, u64, usize)]) {
     call.unmap(|region| variables.iter().any(|&(_, address, _)| address == region.start));
 }
 
+pub(super) fn load_image(call: &mut Call, image: &In<c_char>) -> Result<Handle> {
+    match image.get()? as u8 {
+        0x7f => bail!(NO_BINARY_FOR_GPU, "only PTX can be simulated, not a cubin"),
+        0x50 => {
+            let (bytes, device) = (image.cast::<u8>(), call.current()?);
+            let binary = bytes.all(image::fat_bytes(&bytes.all(image::FAT_HEADER_BYTES)?)?)?;
+            load_text(call, image::fat_ptx(&binary, call.gpu(device).sm)?)
+        }
+        _ => load_text(call, image.text()?),
+    }
+}
+
 pub(super) fn load(call: &mut Call, module: Out<Handle>, image: In<c_char>) -> Result {
-    // A cubin starts with 0x7f, and a fat binary with 0x50.
-    let is_text = !matches!(image.get()? as u8, 0x7f | 0x50);
-    ensure!(is_text, NO_BINARY_FOR_GPU, "only PTX can be simulated, not a cubin or a fat binary");
     module.set(0)?;
-    module.set(load_text(call, image.text()?)?)
+    module.set(load_image(call, &image)?)
 }
 
 /// The options tune a compiler that is not here. Its logs stay as they were.
@@ -121,14 +130,8 @@ pub(super) fn find_function(call: &mut Call, module: Handle, name: &str) -> Resu
     if let Some(known) = call.functions.find(|f| f.module == module && f.kernel == kernel) {
         return Ok(known);
     }
-    // The driver may load a function during capture.
-    let mode =
-        std::mem::replace(&mut call.thread().capture_mode, crate::driver::CaptureMode::Relaxed);
-    let waited = call.synchronise_implicitly(context);
-    call.thread().capture_mode = mode;
-    waited.map(|()| {
-        call.functions.insert(Function { context, module, kernel, max_dynamic_shared_bytes })
-    })
+    call.relaxed(|call| call.synchronise_implicitly(context))?;
+    Ok(call.functions.insert(Function { context, module, kernel, max_dynamic_shared_bytes }))
 }
 
 pub(super) fn function(
@@ -144,6 +147,13 @@ pub(super) fn load_function(call: &mut Call, function: Handle) -> Result {
     call.functions.get(function).map(drop)
 }
 
+pub(super) fn find_variable(call: &Call, module: Handle, name: &str) -> Result<(u64, usize)> {
+    match call.modules.get(module)?.variables.iter().find(|(known, ..)| known == name) {
+        Some(&(_, address, bytes)) => Ok((address, bytes)),
+        None => bail!(NOT_FOUND, "the module has no variable {name}"),
+    }
+}
+
 pub(super) fn variable(
     call: &mut Call,
     address: Out<u64>,
@@ -151,11 +161,7 @@ pub(super) fn variable(
     module: Handle,
     name: In<c_char>,
 ) -> Result {
-    let name = name.text()?;
-    let found = call.modules.get(module)?.variables.iter().find(|(known, ..)| known == name);
-    let Some(&(_, start, size)) = found else {
-        bail!(NOT_FOUND, "the module has no variable {name}")
-    };
+    let (start, size) = find_variable(call, module, name.text()?)?;
     address.set_if_wanted(start);
     bytes.set_if_wanted(size);
     Ok(())

@@ -55,6 +55,14 @@ impl Out<u8> {
 pub(super) struct In<T>(*const T);
 
 impl<T> In<T> {
+    pub(super) const NULL: Self = In(std::ptr::null());
+
+    /// # Safety
+    /// A C caller gave this address, as a pointer that stays valid.
+    pub(super) unsafe fn at_address(address: usize) -> Self {
+        In(address as *const T)
+    }
+
     pub(super) fn is_null(&self) -> bool {
         self.0.is_null()
     }

@@ -194,6 +194,14 @@ impl Call {
         Ok(())
     }
 
+    /// For lazy loading, which is legal during capture.
+    pub(crate) fn relaxed<T>(&mut self, f: impl FnOnce(&mut Call) -> T) -> T {
+        let mode = std::mem::replace(&mut self.thread().capture_mode, CaptureMode::Relaxed);
+        let result = f(self);
+        self.thread().capture_mode = mode;
+        result
+    }
+
     /// For calls that cannot be captured, and that the capture modes therefore guard against.
     pub(crate) fn forbid_during_capture(&mut self) -> Result {
         let (ours, mut is_legal) = (self.thread().capture_mode, true);

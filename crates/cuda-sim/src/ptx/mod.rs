@@ -1,5 +1,6 @@
 //! From PTX text to a [`Program`]: parse, allocate registers, lay out, decode.
 
+pub(crate) mod image;
 mod lexer;
 mod link;
 mod parser;

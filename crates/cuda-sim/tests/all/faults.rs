@@ -91,7 +91,8 @@ fn impatient() -> Case {
 
 #[test]
 fn deadlock_from_implicit_synchronisation_is_caught() {
-    let calls: [(&str, fn(CUdeviceptr) -> CUresult); 5] = [
+    type Call = fn(CUdeviceptr) -> CUresult;
+    let calls: [(&str, Call); 5] = [
         ("cuMemFree_v2", |word| unsafe { cuMemFree_v2(word) }),
         ("cuMemAlloc_v2", |_| unsafe { cuMemAlloc_v2(&mut 0, 8) }),
         ("cuMemHostAlloc", |_| unsafe { cuMemHostAlloc(&mut null_mut(), 8, 0) }),

@@ -13,6 +13,7 @@ mod driver;
 mod faults;
 mod machine;
 mod opcodes;
+mod runtime;
 mod sharing;
 mod threads;
 mod weak;
