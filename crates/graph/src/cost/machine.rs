@@ -1,6 +1,6 @@
 //! What the cost model is told about a communicator.
 
-use ferrule_base::{Allowed, Channel, Protocol};
+use ferrule_base::{Algorithm, Allowed, Channel, Protocol};
 
 /// What runs a communicator's steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,6 +83,11 @@ pub struct Machine {
     ///
     /// [`Layout::with_trees`]: crate::Layout::with_trees
     pub planned_trees: bool,
+    /// How many planned rings it takes to fill the links. Only a multiple of this many channels
+    /// loads them evenly.
+    pub ring_period: u32,
+    /// The same for trees.
+    pub tree_period: u32,
     /// Host ranks for each core that they may use, on the most crowded host.
     pub ranks_per_core: f32,
     /// The smallest second-level cache of a host rank's core.
@@ -112,6 +117,8 @@ impl Machine {
             between: Link::TCP,
             all_pairs: true,
             planned_trees: false,
+            ring_period: 1,
+            tree_period: 1,
             ranks_per_core: 1.0,
             l2_bytes: 1 << 20,
             slot_bytes: [3584, 0, 512 << 10],
@@ -119,6 +126,15 @@ impl Machine {
             max_sources: u32::MAX,
             allowed: Allowed::ANY,
             deterministic: false,
+        }
+    }
+
+    /// The number of channels after which `algorithm` takes the same links again.
+    pub(super) fn period(&self, algorithm: Algorithm) -> u32 {
+        match algorithm {
+            Algorithm::Ring => self.ring_period.max(1),
+            Algorithm::Tree => self.tree_period.max(1),
+            _ => 1,
         }
     }
 

@@ -139,7 +139,8 @@ impl CostModel {
             && (at_any_width || load.width <= self.machine.max_sources)
     }
 
-    /// The numbers of channels worth pricing: the fewest, doubled up to the most that can help.
+    /// The numbers of channels worth pricing: the fewest, doubled up to the most that can help,
+    /// and rounded down to whole turns of the planned channels.
     fn channel_counts(&self, method: Method, limits: ChannelLimits) -> impl Iterator<Item = u32> {
         let (least, most) = match self.machine.kind {
             _ if method.collective == Collective::SendRecv => (1, 1),
@@ -149,8 +150,12 @@ impl CostModel {
             }
             RankKind::Host => (limits.clamp(1), limits.clamp(1)),
         };
-        std::iter::successors(Some(least), move |count| {
-            (*count < most).then(|| most.min(2 * count))
-        })
+        let period = self.machine.period(method.algorithm);
+        let next = move |&count: &u32| {
+            let doubled = most.min(2 * count);
+            let even = doubled / period * period;
+            (count < most).then_some(if even > count { even } else { doubled })
+        };
+        std::iter::successors(Some(least), next)
     }
 }

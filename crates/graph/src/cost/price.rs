@@ -167,6 +167,10 @@ impl<'a> Plan<'a> {
     fn moving(&self, bytes: f32) -> f32 {
         let Load { moved, mean_share, local, mean_local, crossing, .. } = self.load;
         let memory_byte = byte_time(self.tuning.memory_rate);
+        // The channels past the last whole turn leave some planned links idle.
+        let turns = self.channels.next_multiple_of(self.machine.period(self.method.algorithm));
+        let uneven = turns as f32 / self.channels as f32;
+        let near_uneven = if self.machine.hosts == 1 { uneven } else { 1.0 };
         let own = match self.machine.kind {
             RankKind::Host => {
                 let copying = moved * self.busiest.own_byte;
@@ -175,9 +179,9 @@ impl<'a> Plan<'a> {
             }
             RankKind::Gpu => {
                 let in_channels = moved.max(1.0) * self.near.own_byte / self.channels as f32;
-                in_channels.max(moved * self.near.link_byte).max(local * memory_byte)
+                in_channels.max(moved * self.near.link_byte * near_uneven).max(local * memory_byte)
             }
         };
-        bytes * own.max(crossing * self.far.link_byte)
+        bytes * own.max(crossing * self.far.link_byte * uneven)
     }
 }

@@ -38,6 +38,17 @@ impl JobChannels {
     pub fn bandwidth(&self) -> f64 {
         self.width * self.orders.len() as f64
     }
+
+    /// The number of channels after which the same ones come again.
+    fn period(&self) -> u32 {
+        let count = self.orders.len();
+        let repeats = |&period: &usize| {
+            count.is_multiple_of(period)
+                && self.ports[period..] == self.ports[..count - period]
+                && self.orders[period..] == self.orders[..count - period]
+        };
+        (1..count).find(repeats).unwrap_or(count) as u32
+    }
 }
 
 impl Job {
@@ -64,6 +75,8 @@ impl Job {
             between,
             all_pairs: self.all_pairs,
             planned_trees: true,
+            ring_period: self.rings.period(),
+            tree_period: self.trees.period(),
             ..machine
         }
     }

@@ -218,9 +218,9 @@ struct Candidate {
 
 /// Relays, host bridges and far ports cost more on hardware than their links' rates show, so they
 /// are not used just to add a little. A level counts if it allows a wider channel than every better
-/// one does, or if its ports are no farther than GPUs already are from each other. Relays also count
-/// if they add a quarter, or help to fill the ports.
-/// Sending through another GPU's port (PXN) is as good as through one's own.
+/// one does, or if its ports are no farther than GPUs already are from each other. Relays and PCIe
+/// switches also count if they add a fifth, or help to fill the ports. Sending through another GPU's
+/// port (PXN) is as good as through one's own.
 fn candidates(problem: &Problem, cross_nic: bool) -> Vec<Candidate> {
     let distinct = |kinds: &mut dyn Iterator<Item = PathKind>| {
         let kinds = std::collections::BTreeSet::from_iter(kinds);
@@ -242,11 +242,11 @@ fn candidates(problem: &Problem, cross_nic: bool) -> Vec<Candidate> {
                 () if widest.width > to_pass * (1.0 + TOLERANCE) => 1.0,
                 () if ring && between <= inside && known(&|level| level.inside == inside) => 1.0,
                 () if ring
-                    && inside == PathKind::Nvb
+                    && inside <= PathKind::Pxb
                     && known(&|level| level.between == between) =>
                 {
                     if problem.ports() == 0 {
-                        1.25
+                        1.2
                     } else {
                         1.0
                     }

@@ -1,8 +1,8 @@
 //! Joining hosts into jobs.
 
-use ferrule_base::{Algorithm, Channel, Collective, Rank};
+use ferrule_base::{Algorithm, Channel, Collective, Rank, Signature};
 use ferrule_graph::{
-    check,
+    CostModel, check,
     plan::{HostPlan, Job, Pattern, Ports, join},
 };
 use ferrule_topo::{Machine, PathKind};
@@ -97,4 +97,15 @@ fn plans_survive_the_wire_and_damaged_ones_are_refused() {
     }
     assert!(join(&[(&host, &ranks), (&host, &ranks)]).is_err());
     assert!(join(&[(&host, &ranks[..7])]).is_err());
+}
+
+#[test]
+fn large_calls_take_whole_turns_of_the_planned_rings() {
+    let mut machine = Machine::dgx1();
+    machine.fail_nvlink(2, 3).unwrap();
+    let model = CostModel::new(joined(&[&planned(&machine, 1).1]).machine());
+    for bytes in [32 << 20, 1 << 30] {
+        let choice = model.choose(&Signature::new(Collective::AllGather, bytes, Rank(0), None));
+        assert_eq!((choice.algorithm, choice.channels % 5), (Algorithm::Ring, 0), "{choice:?}");
+    }
 }
