@@ -5,6 +5,8 @@
 
 mod bench;
 mod env;
+mod plan;
+mod topo;
 
 use clap::Parser;
 use std::process::ExitCode;
@@ -14,6 +16,8 @@ use std::process::ExitCode;
 #[command(name = "ferrule", version, after_help = "Example:\n  ferrule bench -b 8 -e 64M -f 4")]
 enum Command {
     Bench(bench::Args),
+    Topo(topo::Args),
+    Plan(plan::Args),
     Env(env::Args),
 }
 
@@ -23,6 +27,8 @@ fn main() -> ExitCode {
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     let outcome = match Command::parse() {
         Command::Bench(args) => bench::run(args),
+        Command::Topo(args) => topo::run(args),
+        Command::Plan(args) => plan::run(args),
         Command::Env(args) => env::run(args),
     };
     match outcome {

@@ -182,7 +182,7 @@ impl Topology {
         &self.devices[id.0]
     }
 
-    /// All links.
+    /// All links, in order of sender, receiver and kind.
     pub fn links(&self) -> &[Link] {
         &self.links
     }
