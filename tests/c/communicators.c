@@ -313,3 +313,45 @@ CASE(a_suspended_communicator_takes_no_work_until_resumed, .ranks = 3, .each_tra
   }
   verify_member(comm, rank, ranks);
 }
+
+CASE(one_thread_registers_and_ends_all_its_ranks_in_groups, .ranks = 1, .bare = true) {
+  enum { RANKS = 3, BYTES = 8192 };
+  void* data[RANKS];
+  ncclWindow_t windows[RANKS];
+  driven.count = RANKS;
+  OK(ncclCommInitAll(driven.comms, RANKS, NULL));
+  OK(ncclGroupStart());
+  for (int i = 0; i < RANKS; i++) {
+    OK(ncclMemAlloc(&data[i], BYTES));
+    OK(ncclCommWindowRegister(driven.comms[i], data[i], BYTES, &windows[i], NCCL_WIN_DEFAULT));
+  }
+  OK(ncclGroupEnd());
+  verify_driven(CALL(ALL_REDUCE, 1001));
+  for (int i = 0; i < RANKS; i++) OK(ncclCommWindowDeregister(driven.comms[i], windows[i]));
+
+  ncclResult_t (*endings[])(ncclComm_t) = {ncclCommFinalize, ncclCommDestroy};
+  FOR_EACH(end, endings) {
+    OK(ncclGroupStart());
+    for (int i = 0; i < RANKS; i++) OK((*end)(driven.comms[i]));
+    OK(ncclGroupEnd());
+  }
+  driven.count = 0;
+  FOR_EACH(each, data) OK(ncclMemFree(*each));
+}
+
+CASE(a_non_blocking_group_is_polled_on_each_communicator, .ranks = 3, .bare = true,
+     .each_transport = true) {
+  ncclComm_t comms[] = {join(non_blocking()), join(non_blocking())};
+  for (int round = 0; round < 20; round++) {
+    struct trial* trials[2];
+    OK(ncclGroupStart());
+    for (int i = 0; i < 2; i++) {
+      trials[i] = prepare(comms[i], CALL((round + i) % COLLECTIVES, round * 5003 + 1));
+      ncclResult_t result = issue(trials[i]);
+      CHECK(result == ncclSuccess || result == ncclInProgress);
+    }
+    ncclResult_t result = ncclGroupEnd();
+    for (int i = 0; i < 2; i++) OK(settle(comms[i], result)), conclude(trials[i]);
+  }
+  FOR_EACH(each, comms) OK(ncclCommDestroy(*each));
+}

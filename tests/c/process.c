@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <ferrule.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -112,6 +113,23 @@ CASE(a_fork_in_mid_run_disturbs_neither_side, .ranks = 3, .each_transport = true
     if (round % ranks == rank) in_a_child(round % 2 ? become_ranks : load_data, comm);
   }
   verify_member(comm, rank, ranks);
+}
+
+static void* keep_forking(void* comm) {
+  for (int round = 0; round < 20; round++) in_a_child(round % 2 ? become_ranks : load_data, comm);
+  return NULL;
+}
+
+CASE(a_fork_may_come_while_another_thread_is_inside_the_library, .ranks = 2,
+     .each_transport = true) {
+  pthread_t thread;
+  EQUAL(pthread_create(&thread, NULL, keep_forking, comm), 0);
+  for (int round = 0; round < 60; round++) {
+    ncclComm_t passing = join(NULL);
+    verify(passing, CALL(ALL_REDUCE, 50021, .salt = round, .memory = round % 2));
+    OK(ncclCommDestroy(passing));
+  }
+  EQUAL(pthread_join(thread, NULL), 0);
 }
 
 static long entries(const char* path) {

@@ -16,8 +16,8 @@
 #include <time.h>
 
 enum collective { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, REDUCE, ALL_TO_ALL, KINDS };
-static const char* const names[KINDS] = {"all-reduce", "all-gather", "reduce-scatter",
-                                         "broadcast",  "reduce",     "all-to-all"};
+static const char* const names[KINDS] = {"all_reduce", "all_gather", "reduce_scatter",
+                                         "broadcast",  "reduce",     "alltoall"};
 enum { BATCHES = 5, WRONG_RESULT = 3 };
 static const double batch_seconds = 0.01;
 

@@ -20,7 +20,7 @@ pub(crate) struct Args {
     ranks: u32,
     #[arg(long, value_enum, default_value_t = Transport::Shm)]
     transport: Transport,
-    #[arg(long, default_value = "all-reduce", value_parser = COLLECTIVES)]
+    #[arg(long, default_value = "all_reduce", value_parser = COLLECTIVES)]
     collective: String,
     /// Sizes of the call's larger buffer, in bytes, with K, M or G for powers of 1024
     #[arg(long, value_delimiter = ',', default_value = "8,1K,64K,1M,16M,128M", value_parser = size)]
@@ -44,7 +44,7 @@ pub(crate) struct Args {
 }
 
 const COLLECTIVES: [&str; 6] =
-    ["all-reduce", "all-gather", "reduce-scatter", "broadcast", "reduce", "all-to-all"];
+    ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "alltoall"];
 
 /// The status with which the timing loop reports a wrong result.
 const WRONG_RESULT: i32 = 3;

@@ -62,9 +62,13 @@ pub(crate) fn build() -> Result<PathBuf> {
     Ok(tree.root)
 }
 
+pub(crate) fn in_ci() -> bool {
+    env::var_os("CI").is_some_and(|value| !value.is_empty())
+}
+
 /// In CI, a Cargo.lock that is out of date is an error.
 pub(crate) fn locked() -> Option<&'static str> {
-    env::var_os("CI").filter(|value| !value.is_empty()).map(|_| "--locked")
+    in_ci().then_some("--locked")
 }
 
 /// A folder that is updated file by file, since programs may be running from it.

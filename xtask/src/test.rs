@@ -15,14 +15,15 @@ pub(crate) struct Args {
     /// Install nothing, and leave out the checks that need something installed
     #[arg(long, conflicts_with = "slow")]
     quick: bool,
-    /// Also run the slow tests, those marked #[ignore]
+    /// Also run the slow tests, as CI does
     #[arg(long)]
     slow: bool,
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
     let mut stages = Stages::default();
-    let outcome = if args.quick { quick(&mut stages) } else { full(&mut stages, args.slow) };
+    let slow = args.slow || dist::in_ci();
+    let outcome = if args.quick { quick(&mut stages) } else { full(&mut stages, slow) };
     stages.summarise();
     outcome
 }
