@@ -56,7 +56,8 @@ impl Link {
         dispatch!(self.reserve(bytes), Ok(false))
     }
 
-    /// Where to write the reserved slice.
+    /// Where to write the reserved slice. It may be just where a slice that is taken lies, and no
+    /// other may be taken before it is published.
     #[inline]
     pub fn slot(&mut self, bytes: usize, protocol: Protocol) -> *mut u8 {
         dispatch!(self.slot(bytes, protocol))
@@ -117,6 +118,12 @@ impl Link {
                 Ok(false)
             }
         }
+    }
+
+    /// Whether it goes through shared memory, where copies are settled as soon as they are published.
+    #[inline]
+    pub fn is_shared_memory(&self) -> bool {
+        matches!(self.0, Kind::Shm(_))
     }
 
     /// How long a peer's last slices may still be on their way after it is known to have gone.

@@ -148,6 +148,7 @@ impl<T: Default + Sync + 'static> PerProcess<T> {
     }
 
     /// This process's value.
+    #[inline]
     pub fn get(&self) -> &'static T {
         loop {
             let seen = self.0.load(Ordering::Acquire);
@@ -156,11 +157,16 @@ impl<T: Default + Sync + 'static> PerProcess<T> {
                 Some((generation, value)) if !generation.is_inherited() => return value,
                 _ => {}
             }
-            let made = Box::into_raw(Box::new((Generation::current(), T::default())));
-            if self.0.compare_exchange(seen, made, Ordering::AcqRel, Ordering::Acquire).is_err() {
-                // SAFETY: another thread won, so nobody else has seen ours.
-                drop(unsafe { Box::from_raw(made) });
-            }
+            self.replace(seen);
+        }
+    }
+
+    #[cold]
+    fn replace(&self, stale: *mut (Generation, T)) {
+        let made = Box::into_raw(Box::new((Generation::current(), T::default())));
+        if self.0.compare_exchange(stale, made, Ordering::AcqRel, Ordering::Acquire).is_err() {
+            // SAFETY: another thread won, so nobody else has seen ours.
+            drop(unsafe { Box::from_raw(made) });
         }
     }
 }

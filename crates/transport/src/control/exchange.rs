@@ -146,7 +146,7 @@ impl Exchange {
             Message::Failed(error) => return self.fail(job, to, error),
             Message::Watch | Message::Join { .. } | Message::Roll { .. } => {}
         }
-        if let Some(error) = inbox.failure().filter(|_| is_new) {
+        if let Some(error) = inbox.failure().filter(|_| is_new).cloned() {
             self.send(job, to, sender, Message::Failed(error));
         }
     }

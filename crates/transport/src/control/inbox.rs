@@ -67,8 +67,8 @@ impl Inbox {
     }
 
     #[inline]
-    pub(super) fn failure(&self) -> Option<Error> {
-        self.failure.get().cloned()
+    pub(super) fn failure(&self) -> Option<&Error> {
+        self.failure.get()
     }
 
     /// Keeps the first failure only, and says whether this was it.

@@ -242,7 +242,7 @@ impl Mailbox {
 
     /// The failure that some rank has announced.
     #[inline]
-    pub fn failure(&self) -> Option<Error> {
+    pub fn failure(&self) -> Option<&Error> {
         self.seat.inbox.failure()
     }
 

@@ -7,11 +7,12 @@
 //! |---|---|---|
 //! | inline | in the header | one |
 //! | lines (LL) | in the header and in lines that each carry the stamp | one, since all are fetched together |
-//! | body (Simple) | in the slot's body | two: the header, then the body |
+//! | body (Simple) | in the slot's body, or in a [spare](super::spares) | two: the header, then the body |
 //! | loan | in the writer's own buffer | two |
 //!
 //! Counters only grow, and 64 bits do not wrap.
 
+use super::spares::Spares;
 use crate::{SLOTS, Slice};
 use ferrule_base::{Fingerprint, Protocol};
 use std::cell::UnsafeCell;
@@ -30,6 +31,7 @@ const INLINE: u8 = 0;
 const IN_LINES: u8 = 1;
 const IN_BODY: u8 = 2;
 const ON_LOAN: u8 = 3;
+const NO_SPARE: u8 = u8::MAX;
 
 /// In `Control::loan`: the reader is using lent memory.
 const READING: u32 = 1;
@@ -60,6 +62,8 @@ struct Description {
     /// The low bits of the opposite FIFO's `released`, which saves its writer a cache miss.
     credit: u16,
     form: u8,
+    /// The spare that holds the payload, in place of the slot's body.
+    spare: u8,
 }
 
 #[repr(C, align(64))]
@@ -198,12 +202,12 @@ impl Writer {
     }
 
     #[inline]
-    pub(super) fn slot(&mut self, bytes: usize, protocol: Protocol) -> *mut u8 {
+    pub(super) fn slot(&mut self, bytes: usize, protocol: Protocol, spares: &Spares) -> *mut u8 {
         assert!(bytes <= self.fifo.slot_bytes, "a slice of {bytes} bytes does not fit its slot");
         match form(bytes, protocol) {
             INLINE => self.fifo.slot(self.sent).header.inline.get().cast(),
             IN_LINES => self.staging.0.as_mut_ptr(),
-            _ => self.fifo.body(self.sent),
+            _ => spares.next().unwrap_or_else(|| self.fifo.body(self.sent)),
         }
     }
 
@@ -214,10 +218,12 @@ impl Writer {
         bytes: usize,
         protocol: Protocol,
         credit: u64,
+        spares: &mut Spares,
     ) {
         let form = form(bytes, protocol);
+        let spare = if form == IN_BODY { spares.give() } else { None }.unwrap_or(NO_SPARE);
         let description =
-            Description { fingerprint, bytes: bytes as u32, credit: credit as u16, form };
+            Description { fingerprint, bytes: bytes as u32, credit: credit as u16, form, spare };
         if form != IN_LINES {
             return self.stamp(description);
         }
@@ -243,6 +249,7 @@ impl Writer {
             bytes: bytes as u32,
             credit: credit as u16,
             form: ON_LOAN,
+            spare: NO_SPARE,
         });
         self.lent = self.sent;
     }
@@ -326,16 +333,17 @@ impl Reader {
     /// The slice that was peeked at, its loan if it is one, and its credit. `None` if the loan has
     /// been withdrawn.
     #[inline]
-    pub(super) fn take(&mut self) -> Option<(Slice, Option<Loan>, u16)> {
+    pub(super) fn take(&mut self, spares: &mut Spares) -> Option<(Slice, Option<Loan>, u16)> {
         let slot = self.fifo.slot(self.released);
         let inline = slot.header.inline.get();
         // SAFETY: the slot is ours from its stamp until we release it.
-        let Description { fingerprint, bytes, credit, form } =
+        let Description { fingerprint, bytes, credit, form, spare } =
             unsafe { *slot.header.description.get() };
         let (bytes, mut loan) = (bytes as usize, None);
         let data: *const u8 = match form {
             INLINE => inline.cast(),
-            IN_BODY => self.fifo.body(self.released),
+            IN_BODY if spare == NO_SPARE => self.fifo.body(self.released),
+            IN_BODY => spares.gain(spare),
             IN_LINES => {
                 let (first, rest) =
                     self.staging.0.split_first_chunk_mut().expect("it holds a header's share");

@@ -4,6 +4,7 @@ mod buffer;
 mod fifo;
 mod loans;
 mod segment;
+mod spares;
 
 pub use buffer::SharedBuffer;
 pub use fifo::LOW_LATENCY_BYTES;
@@ -13,6 +14,7 @@ use crate::{Error, Fabric, Result, Slice};
 use ferrule_base::{Channel, ErrorKind, Fingerprint, Protocol, Rank};
 use fifo::{Arrival, Reader, Writer};
 use loans::Loans;
+use spares::Spares;
 
 /// No link lends less: a copy is cheaper than waiting for the peer to hand the memory back.
 pub const LEAST_LOAN: usize = 8 << 10;
@@ -20,8 +22,9 @@ pub const LEAST_LOAN: usize = 8 << 10;
 pub(crate) struct ShmLink {
     writer: Writer,
     reader: Reader,
+    spares: Spares,
     loans: Box<Loans>,
-    /// Behind `writer` and `reader`.
+    /// Behind all the rest.
     segment: Segment,
 }
 
@@ -36,7 +39,13 @@ impl ShmLink {
         // SAFETY: the two ranks take opposite ends, and the segment lives as long as they do.
         let (writer, reader) =
             unsafe { (Writer::new(segment.fifo(lower)), Reader::new(segment.fifo(!lower))) };
-        Self { writer, reader, loans: Box::new(Loans::new(fabric, peer, channel)), segment }
+        Self {
+            writer,
+            reader,
+            spares: segment.spares(lower),
+            loans: Box::new(Loans::new(fabric, peer, channel)),
+            segment,
+        }
     }
 
     #[inline]
@@ -46,12 +55,12 @@ impl ShmLink {
 
     #[inline]
     pub(crate) fn slot(&mut self, bytes: usize, protocol: Protocol) -> *mut u8 {
-        self.writer.slot(bytes, protocol)
+        self.writer.slot(bytes, protocol, &self.spares)
     }
 
     #[inline]
     pub(crate) fn publish(&mut self, fingerprint: Fingerprint, bytes: usize, protocol: Protocol) {
-        self.writer.publish(fingerprint, bytes, protocol, self.reader.released());
+        self.writer.publish(fingerprint, bytes, protocol, self.reader.released(), &mut self.spares);
     }
 
     #[inline]
@@ -75,7 +84,7 @@ impl ShmLink {
 
     #[inline]
     pub(crate) fn take(&mut self) -> Result<Slice> {
-        let (mut slice, loan, credit) = self.reader.take().ok_or_else(withdrawn)?;
+        let (mut slice, loan, credit) = self.reader.take(&mut self.spares).ok_or_else(withdrawn)?;
         self.writer.credit(credit);
         if let Some(loan) = loan {
             slice.data = self.loans.resolve(loan, slice.bytes)?.expect("has_slice has found it");

@@ -1,6 +1,7 @@
-//! The shared memory of one link: a page for the proof, then a FIFO each way.
+//! The shared memory of one link: a page for the proof, a FIFO each way, and the spares.
 
 use super::fifo::Fifo;
+use super::spares::{SPARES, Spares};
 use crate::process::{Descriptor, random};
 use crate::{Error, Mapping, Result};
 use ferrule_base::ErrorKind;
@@ -57,12 +58,18 @@ impl Segment {
         Fifo::new(self.memory.as_ptr().wrapping_add(offset), self.slot_bytes)
     }
 
+    /// The spares, as the `lower` rank or the other one starts with them.
+    pub(super) fn spares(&self, lower: bool) -> Spares {
+        let offset = PAGE + 2 * Self::fifo_size(self.slot_bytes);
+        Spares::new(self.memory.as_ptr().wrapping_add(offset), self.slot_bytes, lower.into())
+    }
+
     fn fifo_size(slot_bytes: usize) -> usize {
         Fifo::size(slot_bytes).next_multiple_of(PAGE)
     }
 
     fn size(slot_bytes: usize) -> usize {
-        PAGE + 2 * Self::fifo_size(slot_bytes)
+        PAGE + 2 * Self::fifo_size(slot_bytes) + SPARES * slot_bytes
     }
 
     fn proof(&self) -> &AtomicU64 {
