@@ -86,12 +86,12 @@ impl Request {
 
 impl Call {
     /// Checks `request` for `rank` of `size`. `None` if it is empty.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(request: &Request, rank: Rank, size: u32) -> Result<Option<Self>> {
         Self::check(request, rank, size).map_err(|error| error.context(request.kind))
     }
 
-    #[inline]
+    #[inline(always)]
     fn check(request: &Request, rank: Rank, size: u32) -> Result<Option<Self>> {
         let other = |name: &str| match u32::try_from(request.peer) {
             Ok(peer) if peer < size => Ok(Rank(peer)),

@@ -60,8 +60,9 @@ impl Communicator {
 
     /// Runs one operation to its end.
     pub fn run(&self, operation: Operation<'_>) -> Result<()> {
+        let Some(call) = &self.call(operation)? else { return Ok(()) };
         // SAFETY: the operation borrows its buffers until this returns.
-        self.call(operation)?.map_or(Ok(()), |call| unsafe { self.state.run(&call) })
+        unsafe { self.state.run(self.state.membership()?, call) }
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! Walking one lane of a schedule: the host executor's inner loop.
 
 use super::planner::{Part, Program};
-use super::ports::{Fault, IN, OUT, Port, Ports};
+use super::ports::{Blamed, Fault, IN, OUT, Port, Ports};
 use crate::Result;
 use ferrule_base::step::{self, Operand, Place, Step};
 use ferrule_base::{Fingerprint, Protocol};
@@ -80,9 +80,6 @@ struct Position<'a> {
     bytes: usize,
 }
 
-/// A fault, and the number of its port.
-type Blamed<T> = std::result::Result<T, (u32, Fault)>;
-
 impl Position<'_> {
     /// The connections among `operands`: each one's place among the schedule's peers, and its port.
     #[inline]
@@ -102,6 +99,11 @@ impl Lane {
         scratch: usize,
     ) -> Self {
         Self { task, part, steps, first_turn, scratch, round: 0, step: 0, repetition: 0 }
+    }
+
+    /// Passes over the steps that have been run already.
+    pub(super) fn skip_to(&mut self, (step, repetition): (u32, u32)) {
+        (self.step, self.repetition) = (step, repetition);
     }
 
     #[inline]
@@ -287,14 +289,8 @@ impl Lane {
         for source in at.sources {
             let address = if source.place == Place::Peer {
                 let number = at.program.ports[source.index as usize].0;
-                let slice = ports[number as usize]
-                    .link
-                    .take()
-                    .map_err(|error| (number, Fault::Link(error)))?;
-                if slice.fingerprint != self.task.fingerprint || slice.bytes != at.bytes {
-                    return Err((number, Fault::Mismatch(slice.fingerprint)));
-                }
-                slice.data.expose_provenance()
+                let slice = ports[number as usize].take(self.task.fingerprint, at.bytes);
+                slice.map_err(|fault| (number, fault))?.expose_provenance()
             } else {
                 self.address(at, source, 0, workspace)
             };

@@ -4,6 +4,7 @@
 //! collectives, which go in *waves*: a large one alone, or several small ones that share no
 //! buffer, so that their slices go out together.
 
+mod express;
 mod lane;
 mod planner;
 mod ports;
@@ -12,6 +13,7 @@ mod stage;
 use crate::Result;
 use crate::call::{Call, Route};
 use crate::rank::Terms;
+use ferrule_base::log::{self, Level, Subsystem};
 use ferrule_base::{Fingerprint, Rank};
 use ferrule_graph::CostModel;
 use ferrule_transport::Mailbox;
@@ -40,6 +42,15 @@ pub(crate) struct Wait {
     pub call: Fingerprint,
     /// How long its last slices may take to arrive once it has gone.
     pub lag: Duration,
+}
+
+/// How a call that was offered the express way fared.
+pub(crate) enum Attempt {
+    /// It has not started.
+    Unsuited,
+    /// It is now the running group.
+    Started,
+    Finished,
 }
 
 pub(crate) struct Engine {
@@ -86,6 +97,39 @@ impl Engine {
     pub(crate) unsafe fn submit(&mut self, calls: &[Call]) {
         self.queue.extend(calls);
         self.groups.push_back(calls.len());
+    }
+
+    /// Tries to run a call right away, polling each connection at most `spins` times.
+    ///
+    /// # Safety
+    /// As [`Self::submit`].
+    #[inline(always)]
+    pub(crate) unsafe fn attempt(&mut self, call: &Call, spins: u32) -> Result<Attempt> {
+        let is_idle = self.groups.is_empty() && self.remaining.is_none();
+        let Some(plan) = self.planner.recall(call).filter(|plan| plan.is_express && is_idle) else {
+            return Ok(Attempt::Unsuited);
+        };
+        let (program, ports) =
+            (&self.planner.programs[plan.first.program as usize], &mut self.ports.all);
+        let is_near =
+            program.ports.iter().all(|&(number, _)| ports[number as usize].link.is_shared_memory());
+        if !is_near || log::enabled(Level::Info, Subsystem::Coll) {
+            return Ok(Attempt::Unsuited);
+        }
+        let sequence = self.collectives_started;
+        self.collectives_started += 1;
+        let fingerprint = Fingerprint::new(&call.signature, sequence);
+        // SAFETY: the caller's promise.
+        match unsafe { express::run(call, fingerprint, plan, program, ports, spins) } {
+            Ok(None) => Ok(Attempt::Finished),
+            Ok(Some(position)) => {
+                self.wave.add(call, sequence, &mut self.planner, &mut self.ports);
+                self.wave.skip_to(position);
+                self.remaining = Some(0);
+                Ok(Attempt::Started)
+            }
+            Err((port, fault)) => Err(self.ports.blame(port, fingerprint, fault)),
+        }
     }
 
     /// Moves the oldest group along. There is one.

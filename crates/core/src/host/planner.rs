@@ -1,17 +1,19 @@
 //! From a call to the programs that carry it out, remembered so that a repeat costs a look-up.
 
+use super::express;
 use super::ports::{IN, OUT, Ports};
 use crate::Result;
 use crate::call::{Call, Route};
 use crate::rank::Terms;
-use crate::raw::Tuning;
+use crate::raw::{Scalar, Tuning};
 use ferrule_base::step::{Geometry, Place, Schedule};
-use ferrule_base::{Algorithm, Channel, Collective, Fingerprint, Rank, Signature, info};
+use ferrule_base::{Algorithm, Channel, Collective, Fingerprint, OpKind, Rank, Signature, info};
 use ferrule_graph::{self as graph, Choice, CostModel, Layout, Link, Machine};
+use ferrule_kernels::host::Reducer;
 use ferrule_transport::LOW_LATENCY_BYTES;
 use std::collections::HashMap;
 
-/// Plans that are remembered. A miss costs a few hundred nanoseconds and no allocation.
+/// Plans that are remembered. A miss costs a look at the cost model, and no allocation.
 const CACHED_PLANS: usize = 256;
 
 /// A schedule, bound to this rank's ports.
@@ -32,10 +34,17 @@ enum ProgramKey {
 /// How a call is carried out, with its first channel's part ready.
 #[derive(Clone, Copy)]
 pub(super) struct Plan {
-    key: (Signature, Route, Option<Tuning>),
+    key: Key,
     pub choice: Choice,
     pub first: Part,
+    /// For any operator but one with a scalar.
+    pub reducer: Reducer,
+    /// Whether the call can go the [`express`] way.
+    pub is_express: bool,
 }
+
+/// A call's signature, with its route in place of a sequence number, and its tuning.
+type Key = (Fingerprint, Option<Tuning>);
 
 /// One channel's share of a call.
 #[derive(Clone, Copy)]
@@ -84,27 +93,17 @@ impl Planner {
         self.programs.clear();
     }
 
-    #[inline]
-    pub(super) fn plan(&mut self, call: &Call, ports: &mut Ports) -> Plan {
-        let peer = match call.route {
-            Route::Send(peer) => 2 * u64::from(peer.0) + 1,
-            Route::Receive(peer) => 2 * u64::from(peer.0) + 2,
-            Route::Collective | Route::Copy => 0,
-        };
-        let words = Fingerprint::new(&call.signature, peer);
-        let mixed = (words.bytes ^ words.call.rotate_left(20)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let place = (mixed >> (u64::BITS - CACHED_PLANS.ilog2())) as usize;
-        match self.plans[place] {
-            Some(plan) if plan.key == (call.signature, call.route, call.tuning) => plan,
-            _ => {
-                let plan = self.make_plan(call, ports);
-                *self.plans[place].insert(plan)
-            }
-        }
+    /// The plan of `call`, if it is remembered.
+    #[inline(always)]
+    pub(super) fn recall(&self, call: &Call) -> Option<&Plan> {
+        let key = key(call);
+        self.plans[place(&key)].as_ref().filter(|plan| plan.key == key)
     }
 
-    #[cold]
-    fn make_plan(&mut self, call: &Call, ports: &mut Ports) -> Plan {
+    pub(super) fn plan(&mut self, call: &Call, ports: &mut Ports) -> Plan {
+        if let Some(plan) = self.recall(call) {
+            return *plan;
+        }
         let choice = call.choice(&self.model);
         let Choice { algorithm, protocol, channels, microseconds, .. } = choice;
         info!(
@@ -113,7 +112,38 @@ impl Planner {
             call.signature
         );
         let first = self.part(call, &choice, Channel(0), ports);
-        Plan { key: (call.signature, call.route, call.tuning), choice, first }
+        let is_express = call.route == Route::Collective
+            && channels == 1
+            && !matches!(call.signature.reduction, Some((_, OpKind::PreMulSum)))
+            && express::suits(&self.programs[first.program as usize].schedule, &first.geometry);
+        let plan =
+            Plan { key: key(call), choice, first, reducer: self.reducer(call, 0), is_express };
+        *self.plans[place(&plan.key)].insert(plan)
+    }
+
+    /// The reducer of a call that is starting.
+    ///
+    /// # Safety
+    /// A scalar that the call points to is readable.
+    pub(super) unsafe fn starting_reducer(&self, call: &Call, plan: &Plan) -> Reducer {
+        match (call.signature.reduction, call.scalar) {
+            (Some((_, OpKind::PreMulSum)), Scalar::Bits(bits)) => self.reducer(call, bits),
+            (Some((data, OpKind::PreMulSum)), Scalar::At(address)) => {
+                // SAFETY: the caller's promise.
+                self.reducer(call, unsafe {
+                    Scalar::read(std::ptr::with_exposed_provenance(address), data)
+                })
+            }
+            _ => plan.reducer,
+        }
+    }
+
+    fn reducer(&self, call: &Call, scalar: u64) -> Reducer {
+        let machine = self.model.machine();
+        let new = if machine.deterministic { Reducer::deterministic } else { Reducer::new };
+        call.signature
+            .reduction
+            .map_or(Reducer::COPY, |(data, op)| new(data, op, scalar, machine.ranks))
     }
 
     pub(super) fn part(
@@ -150,6 +180,22 @@ impl Planner {
         let schedule = &self.programs[program as usize].schedule;
         Part { program, geometry: graph::geometry(&call.signature, schedule, choice, channel) }
     }
+}
+
+#[inline(always)]
+fn key(call: &Call) -> Key {
+    let route = match call.route {
+        Route::Send(peer) => 2 * u64::from(peer.0) + 1,
+        Route::Receive(peer) => 2 * u64::from(peer.0) + 2,
+        Route::Collective | Route::Copy => 0,
+    };
+    (Fingerprint::new(&call.signature, route), call.tuning)
+}
+
+#[inline(always)]
+fn place((words, _): &Key) -> usize {
+    let mixed = (words.bytes ^ words.call.rotate_left(20)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mixed >> (u64::BITS - CACHED_PLANS.ilog2())) as usize
 }
 
 impl Program {

@@ -13,7 +13,7 @@ pub(super) const OUT: usize = 1;
 pub(super) struct Port {
     pub link: Link,
     pub peer: Rank,
-    /// Slices that have passed in each direction.
+    /// Slices that lanes have passed in each direction.
     pub passed: [u64; 2],
     /// Slices that will have, once all started calls have ended. A call's turn comes when `passed`
     /// reaches what this was as it started.
@@ -24,6 +24,16 @@ pub(super) struct Port {
     pub is_lending: bool,
     /// The latest running call that uses it, if any.
     pub user: Option<Fingerprint>,
+}
+
+impl Port {
+    /// Takes the slice that has arrived, if it is `bytes` of this call.
+    #[inline(always)]
+    pub(super) fn take(&mut self, call: Fingerprint, bytes: usize) -> Result<*const u8, Fault> {
+        let slice = self.link.take().map_err(Fault::Link)?;
+        let is_ours = slice.fingerprint == call && slice.bytes == bytes;
+        if is_ours { Ok(slice.data) } else { Err(Fault::Mismatch(slice.fingerprint)) }
+    }
 }
 
 pub(super) struct Ports {
@@ -79,6 +89,9 @@ impl Ports {
         }
     }
 }
+
+/// A fault comes with the number of its port.
+pub(super) type Blamed<T> = Result<T, (u32, Fault)>;
 
 /// What can go wrong at a port.
 pub(super) enum Fault {

@@ -6,10 +6,7 @@ use super::planner::{Part, Planner};
 use super::ports::{Fault, IN, OUT, Ports};
 use crate::Result;
 use crate::call::{Call, Route};
-use crate::raw::Scalar;
 use ferrule_base::{Channel, Collective, Fingerprint, info};
-use ferrule_graph::Machine;
-use ferrule_kernels::host::Reducer;
 
 /// From this size an output would only push other data out of the caches.
 const LEAST_STREAMED: usize = 8 << 20;
@@ -30,7 +27,6 @@ impl Stage {
     }
 
     /// Starts `call`. `sequence` is its number if it is a collective.
-    #[inline]
     pub(super) fn add(
         &mut self,
         call: &Call,
@@ -62,7 +58,8 @@ impl Stage {
             fingerprint,
             input: call.input.address,
             output: call.output.address,
-            reducer: reducer(call, planner.model().machine()),
+            // SAFETY: the scalar is one of the call's buffers, which are valid while it runs.
+            reducer: unsafe { planner.starting_reducer(call, &plan) },
             protocol: plan.choice.protocol,
             is_in_place,
             // Schedules do not provide for an all-to-all in place, but copying makes it safe.
@@ -74,6 +71,11 @@ impl Stage {
             let part = planner.part(call, &plan.choice, Channel(channel), ports);
             self.add_part(&task, &part, planner, ports);
         }
+    }
+
+    /// Has the only lane carry on from where the express way left it.
+    pub(super) fn skip_to(&mut self, position: (u32, u32)) {
+        self.lanes[0].skip_to(position);
     }
 
     #[inline]
@@ -112,7 +114,11 @@ impl Stage {
             is_settled &= flush(ports, number)?;
         }
         if is_settled && self.lanes.is_empty() {
-            self.ports.drain(..).for_each(|number| ports.all[number as usize].user = None);
+            for number in self.ports.drain(..) {
+                let port = &mut ports.all[number as usize];
+                // They differ only after a lane that started part of the way in.
+                (port.user, port.passed) = (None, port.promised);
+            }
             self.workspace.clear();
             moved = true;
         }
@@ -143,18 +149,4 @@ fn flush(ports: &mut Ports, number: u32) -> Result<bool> {
     port.link.flush().map_err(|error| {
         ports.blame(number, ports.all[number as usize].user.unwrap_or_default(), Fault::Link(error))
     })
-}
-
-#[inline]
-fn reducer(call: &Call, machine: &Machine) -> Reducer {
-    let Some((data, op)) = call.signature.reduction else { return Reducer::COPY };
-    let scalar = match call.scalar {
-        Scalar::Bits(bits) => bits,
-        // SAFETY: it is one of the call's buffers, which are valid while it runs.
-        Scalar::At(address) => unsafe {
-            Scalar::read(std::ptr::with_exposed_provenance(address), data)
-        },
-    };
-    let new = if machine.deterministic { Reducer::deterministic } else { Reducer::new };
-    new(data, op, scalar, machine.ranks)
 }

@@ -27,7 +27,7 @@ use ferrule_transport::Mailbox;
 use ferrule_transport::process::{Generation, lock};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use wait::{Backoff, Poll};
 
 /// Bits of [`RankState::flags`]. Each forbids new operations.
@@ -106,7 +106,7 @@ impl RankState {
         self.settings.blocking != Some(false)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn membership(&self) -> Result<&Membership> {
         self.ours()?;
         self.membership.get().ok_or_else(|| {
@@ -119,10 +119,11 @@ impl RankState {
     }
 
     /// The membership of a rank that can take operations.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn usable(&self) -> Result<&Membership> {
         let member = self.membership()?;
         match self.flags.load(Ordering::Acquire) {
+            0 if member.monitor.is_none() && member.mailbox.failure().is_none() => Ok(member),
             0 => self.news().map_or(Ok(member), |error| Err(self.notice(error))),
             flags => Err(self.refusal(flags)),
         }
@@ -154,22 +155,53 @@ impl RankState {
     ///
     /// # Safety
     /// The call's buffers stay valid, and otherwise unused, until it has ended.
-    #[inline]
-    pub(crate) unsafe fn run(&self, call: &Call) -> Result<()> {
-        let member = self.membership()?;
-        if call.route == Route::Send(member.rank) || call.route == Route::Receive(member.rank) {
-            return pair_with_self(&mut vec![*call], member.rank);
-        }
-        let calls = std::slice::from_ref(call);
-        if !self.is_host() {
-            // SAFETY: the caller's promise.
-            return Self::with_gpu_engines([(self, calls)].into_iter(), |work| unsafe {
-                cuda::launch(work)
-            });
-        }
+    #[inline(always)]
+    pub(crate) unsafe fn run(&self, member: &Membership, call: &Call) -> Result<()> {
         let mut work = lock(&self.work);
-        // SAFETY: the caller's promise.
-        let ticket = unsafe { self.enqueue(&mut work, calls)? };
+        let attempt = match &mut work.engine {
+            // SAFETY: the caller's promise.
+            Engine::Host(engine) => unsafe { engine.attempt(call, wait::spins(member.is_crowded)) },
+            _ => Ok(host::Attempt::Unsuited),
+        };
+        match attempt {
+            Ok(host::Attempt::Finished) => Ok(()),
+            // SAFETY: the caller's promise.
+            unfinished => unsafe { self.run_on(work, member, call, unfinished) },
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn run_on(
+        &self,
+        mut work: MutexGuard<'_, Work>,
+        member: &Membership,
+        call: &Call,
+        attempt: Result<host::Attempt>,
+    ) -> Result<()> {
+        let calls = std::slice::from_ref(call);
+        let ticket = match attempt {
+            Ok(host::Attempt::Unsuited)
+                if [Route::Send, Route::Receive]
+                    .map(|way| way(member.rank))
+                    .contains(&call.route) =>
+            {
+                return pair_with_self(&mut vec![*call], member.rank);
+            }
+            Ok(host::Attempt::Unsuited) if !self.is_host() => {
+                drop(work);
+                // SAFETY: the caller's promise.
+                return Self::with_gpu_engines([(self, calls)].into_iter(), |work| unsafe {
+                    cuda::launch(work)
+                });
+            }
+            // SAFETY: the caller's promise.
+            Ok(host::Attempt::Unsuited) => unsafe { self.enqueue(&mut work, calls)? },
+            Ok(_) => self.issue(),
+            Err(error) => {
+                self.fail(&mut work, error);
+                self.issue()
+            }
+        };
         let mut backoff = Backoff::new(member.is_crowded);
         loop {
             let poll = self.poll(&mut work, backoff.is_slow());
@@ -198,9 +230,14 @@ impl RankState {
             Engine::Cuda(_) => debug_assert!(calls.is_empty()),
             Engine::Init(_) | Engine::None => return Err(self.refusal(ABORTED)),
         }
+        Ok(self.issue())
+    }
+
+    /// The next ticket's number, for a caller that holds the lock.
+    fn issue(&self) -> u64 {
         let number = self.issued.load(Ordering::Relaxed) + 1;
         self.issued.store(number, Ordering::Release);
-        Ok(number)
+        number
     }
 
     /// Hands `launch` the engines of some GPU ranks, each with its calls.
@@ -273,7 +310,7 @@ impl RankState {
     fn news(&self) -> Option<Error> {
         let member = self.membership.get()?;
         let on_gpu = member.monitor.as_ref().and_then(|monitor| monitor.error());
-        on_gpu.or_else(|| member.mailbox.failure().map(Error::from))
+        on_gpu.or_else(|| member.mailbox.failure().cloned().map(Error::from))
     }
 
     /// Moves the work along without waiting. With `attentive`, also looks into why it is stuck.

@@ -5,13 +5,19 @@ use crate::Result;
 use std::sync::{Arc, TryLockError};
 use std::time::{Duration, Instant};
 
-/// Polls before the first yield: some microseconds, which covers a peer that is merely a bit late.
+/// Some microseconds, which covers a peer that is merely a bit late.
 const SPINS: u32 = 256;
 /// Yielding costs a peer nothing and keeps our latency low, but burns a core.
 const YIELD_FOR: Duration = Duration::from_millis(2);
 /// A nap is this share of the wait so far, so that sleeping lengthens a wait by little.
 const NAP_SHARE: u32 = 16;
 const LONGEST_NAP: Duration = Duration::from_millis(5);
+
+/// Polls before the first yield.
+#[inline]
+pub(super) fn spins(is_crowded: bool) -> u32 {
+    if is_crowded { 0 } else { SPINS }
+}
 
 /// What one poll of a rank came to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,12 +38,7 @@ pub(super) struct Backoff {
 impl Backoff {
     #[inline]
     pub(super) fn new(is_crowded: bool) -> Self {
-        Self {
-            spins: 0,
-            spin_limit: if is_crowded { 0 } else { SPINS },
-            yielding_since: None,
-            is_napping: false,
-        }
+        Self { spins: 0, spin_limit: spins(is_crowded), yielding_since: None, is_napping: false }
     }
 
     /// Whether the wait is long enough for clocks and locks not to matter.

@@ -88,17 +88,18 @@ impl Handle {
     /// # Safety
     /// The request's buffers are on this rank's device, as long as `nccl.h` says, and stay valid
     /// and otherwise unused until the call has ended or the rank has been aborted.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn submit(&self, request: &Request) -> Result<Status> {
+        let member = self.0.usable().inspect_err(group::fail_group)?;
         let checked =
-            self.0.usable().and_then(|member| Call::new(request, member.rank, member.size));
-        let Some(call) = checked.inspect_err(group::fail_group)? else { return Ok(Status::Done) };
+            Call::new(request, member.rank, member.size).inspect_err(group::fail_group)?;
+        let Some(call) = &checked else { return Ok(Status::Done) };
         if !group::is_open() && self.0.is_blocking() {
             // SAFETY: the caller's promise.
-            return unsafe { self.0.run(&call) }.map(|()| Status::Done);
+            return unsafe { self.0.run(member, call) }.map(|()| Status::Done);
         }
         group::group_start();
-        group::add(&self.0, call);
+        group::add(&self.0, *call);
         group::group_end()
     }
 
