@@ -1,6 +1,7 @@
 //! Init: meet the other ranks, agree on terms, and set an executor up.
 
 use super::family::Parent;
+use super::survey::{self, Surveying};
 use super::terms::{Card, Terms};
 use super::{Engine, Membership, RankState, Work};
 use crate::{Config, Device, Error, Result, UniqueId, cuda, host};
@@ -42,7 +43,8 @@ pub(super) struct Init {
 enum Stage {
     Invited,
     Joining(Joining, u64),
-    Gpu(Box<cuda::Setup>, Box<Terms>),
+    Surveying(Surveying, Arc<Terms>),
+    Gpu(Box<cuda::Setup>, Arc<Terms>),
 }
 
 impl RankState {
@@ -165,6 +167,7 @@ impl Init {
         match &self.stage {
             Stage::Invited => "a rank to call ncclCommGetUniqueId".into(),
             Stage::Joining(joining, _) => joining.absent(),
+            Stage::Surveying(surveying, _) => surveying.awaited(),
             Stage::Gpu(..) => "the other ranks to connect their GPUs".into(),
         }
     }
@@ -203,13 +206,20 @@ impl Init {
                 {
                     terms.fabric.network.get()?;
                 }
-                let Some(gpu) = &state.gpu else {
+                if state.is_host() {
+                    survey::dump_host(&terms, &state.settings)?;
                     let engine = host::Engine::new(&terms)?;
                     state.admit(&terms, engine.model(), None);
                     return Ok(Some(Engine::Host(Box::new(engine))));
-                };
-                let setup = cuda::Setup::new(gpu, &terms, &state.settings)?;
-                self.stage = Stage::Gpu(Box::new(setup), Box::new(terms));
+                }
+                self.stage =
+                    Stage::Surveying(Surveying::new(&terms, &state.settings)?, Arc::new(terms));
+            }
+            Stage::Surveying(surveying, terms) => {
+                if let (Some(survey), Some(gpu)) = (surveying.poll(terms)?, &state.gpu) {
+                    let setup = cuda::Setup::new(gpu, terms, &state.settings, &survey)?;
+                    self.stage = Stage::Gpu(Box::new(setup), terms.clone());
+                }
             }
             Stage::Gpu(setup, terms) => {
                 let Some(engine) = setup.poll()? else { return Ok(None) };

@@ -10,10 +10,12 @@ mod init;
 mod lifecycle;
 pub(crate) mod progress;
 mod stall;
+mod survey;
 mod terms;
 mod wait;
 
 pub(crate) use init::open_gpu;
+pub(crate) use survey::Survey;
 pub(crate) use terms::Terms;
 pub(crate) use wait::{Ticket, wait_for};
 

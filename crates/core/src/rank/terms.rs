@@ -5,6 +5,7 @@ use ferrule_base::log::{self, Level, Subsystem};
 use ferrule_base::settings::Settings;
 use ferrule_base::{Allowed, Channel, Rank, info, stable_hash};
 use ferrule_graph::{ChannelLimits, Layout, Machine};
+use ferrule_topo::HostCpu;
 use ferrule_transport::{Fabric, Mailbox, Member, Network, SLOTS};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,8 +17,8 @@ const SLOT_BYTES: u64 = 256 << 10;
 pub(super) struct Card {
     /// In a split, the colour and the key.
     pub choice: (Option<u32>, i32),
-    /// The GPU's description; `None` for a host rank.
-    gpu: Option<Vec<u8>>,
+    /// The GPU's bus id and description; `None` for a host rank.
+    gpu: Option<(String, Vec<u8>)>,
     /// Settings that must be equal: each one's meaning, and its text for messages.
     fixed: [(Vec<u8>, String); FIXED.len()],
     buffer_bytes: Option<u64>,
@@ -27,8 +28,11 @@ pub(super) struct Card {
     p2p_disable: bool,
     /// Equal for ranks under one kernel, whatever `NCCL_HOSTID` says.
     kernel: u64,
-    cpus: Vec<u16>,
+    cpus: Vec<u32>,
+    /// The cores' worth of time that the rank's cgroup grants.
+    quota: Option<f64>,
     l2_bytes: u64,
+    last_level_bytes: u64,
 }
 
 const FIXED: [&str; 3] = ["NCCL_ALGO", "NCCL_PROTO", "FERRULE_DETERMINISTIC"];
@@ -49,11 +53,10 @@ impl Card {
             None => "it unset".into(),
         });
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        // SAFETY: sysconf only reads.
-        let l2_bytes = unsafe { libc::sysconf(libc::_SC_LEVEL2_CACHE_SIZE) };
+        let cpu = HostCpu::probe();
         Self {
             choice,
-            gpu: gpu.map(cuda::Device::card),
+            gpu: gpu.map(|gpu| (gpu.bus_id(), gpu.card())),
             fixed: meanings.map(|meaning| (meaning, texts.next().unwrap_or_default())),
             buffer_bytes: settings.buffer_bytes,
             min_channels: settings.min_channels.max(settings.min_ctas),
@@ -61,8 +64,10 @@ impl Card {
             shm_disable: settings.shm_disable,
             p2p_disable: settings.p2p_disable,
             kernel: stable_hash(&boot),
-            cpus: usable_cpus(),
-            l2_bytes: u64::try_from(l2_bytes).ok().filter(|&bytes| bytes > 0).unwrap_or(512 << 10),
+            cpus: cpu.allowed,
+            quota: cpu.quota,
+            l2_bytes: cpu.l2_bytes.unwrap_or(512 << 10) as u64,
+            last_level_bytes: cpu.last_level_bytes.unwrap_or(32 << 20) as u64,
         }
     }
 
@@ -77,19 +82,6 @@ impl Card {
     }
 }
 
-fn usable_cpus() -> Vec<u16> {
-    // SAFETY: all zeros is an empty set, and the call writes no more than its size.
-    let set = unsafe {
-        let mut set: libc::cpu_set_t = std::mem::zeroed();
-        libc::sched_getaffinity(0, size_of_val(&set), &mut set);
-        set
-    };
-    // SAFETY: each number is within the set.
-    (0..libc::CPU_SETSIZE as u16)
-        .filter(|&cpu| unsafe { libc::CPU_ISSET(cpu.into(), &set) })
-        .collect()
-}
-
 /// What all ranks of a communicator agree on. Differing limits take the minimum.
 pub(crate) struct Terms {
     pub rank: Rank,
@@ -101,10 +93,13 @@ pub(crate) struct Terms {
     pub hosts: Vec<u32>,
     /// Each rank's [`cuda::Device::card`]; none on host ranks.
     pub gpus: Vec<Vec<u8>>,
+    pub(super) bus_ids: Vec<String>,
     /// `NCCL_BUFFSIZE`, if any rank has set it.
     pub buffer_bytes: Option<u64>,
     /// Ranks for each core that they may use, on the most crowded machine.
     pub ranks_per_core: f32,
+    /// The smallest last-level cache.
+    pub last_level_bytes: u64,
     l2_bytes: u64,
     channels: ChannelLimits,
     allowed: Allowed,
@@ -149,6 +144,7 @@ impl Terms {
         let least = |limit: fn(&Card) -> Option<u32>, unset| {
             cards.iter().map(|card| limit(card).unwrap_or(unset)).min().unwrap_or(unset)
         };
+        let (bus_ids, gpus) = cards.iter().filter_map(|card| card.gpu.clone()).unzip();
         Ok(Self {
             rank: mailbox.rank(),
             size: cards.len() as u32,
@@ -165,18 +161,31 @@ impl Terms {
             buffer_bytes,
             ranks_per_core: ranks_per_core(&cards),
             l2_bytes: cards.iter().map(|card| card.l2_bytes).min().unwrap_or_default(),
+            last_level_bytes: cards
+                .iter()
+                .map(|card| card.last_level_bytes)
+                .min()
+                .unwrap_or_default(),
             channels: ChannelLimits {
                 min: least(|card| card.min_channels, 1),
                 max: least(|card| card.max_channels, Channel::LIMIT),
             },
             allowed: settings.allowed(),
             deterministic: settings.deterministic,
-            gpus: cards.into_iter().filter_map(|card| card.gpu).collect(),
+            gpus,
+            bus_ids,
         })
     }
 
     pub(crate) fn host_count(&self) -> u32 {
         self.hosts.iter().max().map_or(0, |last| last + 1)
+    }
+
+    /// The ranks of each host, in order.
+    pub(super) fn ranks_by_host(&self) -> Vec<Vec<Rank>> {
+        let mut ranks = vec![Vec::new(); self.host_count() as usize];
+        (0..).zip(&self.hosts).for_each(|(rank, &host)| ranks[host as usize].push(Rank(rank)));
+        ranks
     }
 
     /// Logs the rings, from rank 0, and each rank's place in the trees, as NCCL does.
@@ -206,14 +215,16 @@ impl Terms {
     }
 }
 
-/// Launchers pin each rank to its own cores, so only all ranks' sets together tell.
+/// Launchers pin each rank to its own cores, so only all ranks' sets together tell. A quota may be
+/// one rank's or shared by all; it is taken to be shared, since yielding needlessly costs little.
 fn ranks_per_core(cards: &[Card]) -> f32 {
-    let mut machines = BTreeMap::<u64, (u32, BTreeSet<u16>)>::new();
-    for card in cards {
-        let (ranks, cpus) = machines.entry(card.kernel).or_default();
-        *ranks += 1;
-        cpus.extend(&card.cpus);
-    }
-    let known = machines.values().filter(|(_, cpus)| !cpus.is_empty());
-    known.map(|(ranks, cpus)| *ranks as f32 / cpus.len() as f32).fold(0.0, f32::max)
+    let mut machines = BTreeMap::<u64, Vec<&Card>>::new();
+    cards.iter().for_each(|card| machines.entry(card.kernel).or_default().push(card));
+    let crowding = |cards: &Vec<&Card>| {
+        let cpus: BTreeSet<_> = cards.iter().flat_map(|card| &card.cpus).collect();
+        let cores = if cpus.is_empty() { cards.len() } else { cpus.len() } as f64;
+        let quotas = cards.iter().filter_map(|card| card.quota);
+        (cards.len() as f64 / quotas.fold(cores, f64::min).max(1.0)) as f32
+    };
+    machines.values().map(crowding).fold(0.0, f32::max)
 }
