@@ -32,19 +32,26 @@ impl Fabric {
     /// Starts a link to `peer`, which must do the same. [`Link::flush`] completes it.
     pub fn link(&self, peer: Rank, channel: Channel) -> Link {
         let shared = self.shared_memory && self.mailbox.shares_host(peer);
-        self.start(peer, channel, 0, if shared { Stage::Sharing } else { Stage::Listen })
+        self.start(peer, channel, ("host", 0), if shared { Stage::Sharing } else { Stage::Listen })
     }
 
-    /// As [`Self::link`], but always over the network, through its `device`.
-    pub fn net_link(&self, peer: Rank, channel: Channel, device: usize) -> Link {
-        self.start(peer, channel, device, Stage::Listen)
+    /// As [`Self::link`], but for a GPU's proxy: always over the network, through its `device`.
+    pub(crate) fn net_link(&self, peer: Rank, channel: Channel, device: usize) -> Link {
+        self.start(peer, channel, ("gpu", device), Stage::Listen)
     }
 
-    fn start(&self, peer: Rank, channel: Channel, device: usize, stage: Stage) -> Link {
+    fn start(
+        &self,
+        peer: Rank,
+        channel: Channel,
+        (user, device): (&'static str, usize),
+        stage: Stage,
+    ) -> Link {
         Link(Kind::Connecting(Box::new(Connecting {
             fabric: self.clone(),
             peer,
             channel,
+            user,
             device,
             stage,
         })))
@@ -76,6 +83,8 @@ pub(crate) struct Connecting {
     fabric: Fabric,
     peer: Rank,
     channel: Channel,
+    /// The kind of rank, for the log.
+    user: &'static str,
     device: usize,
     stage: Stage,
 }
@@ -182,8 +191,8 @@ impl Connecting {
     fn report(&self, way: std::fmt::Arguments<'_>) {
         // NCCL's form: the channel, then 0 for collectives or 1 for sends and receives.
         let (channel, set) = (self.channel.0 % Channel::LIMIT, self.channel.0 / Channel::LIMIT);
-        let (rank, peer) = (self.fabric.mailbox.rank(), self.peer);
-        info!(Init, "Channel {channel:02}/{set} : {rank}[host] -> {peer}[host] via {way}");
+        let (rank, peer, user) = (self.fabric.mailbox.rank(), self.peer, self.user);
+        info!(Init, "Channel {channel:02}/{set} : {rank}[{user}] -> {peer}[{user}] via {way}");
     }
 
     fn is_lower(&self) -> bool {

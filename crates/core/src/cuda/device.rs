@@ -54,7 +54,6 @@ impl Device {
     }
 
     /// Its PCI address.
-    #[allow(dead_code)]
     pub(crate) fn bus_id(&self) -> String {
         self.properties.bus_id.clone()
     }

@@ -4,15 +4,18 @@ use super::device::{Card, Device};
 use super::engine::{self, Engine, Launcher};
 use super::monitor::Duty;
 use super::planner::Plan;
-use crate::rank::Terms;
+use crate::rank::{Survey, Terms};
 use crate::{Error, Result};
 use ferrule_base::settings::Settings;
-use ferrule_base::{Protocol, Rank, info};
-use ferrule_graph::{ChannelLimits, CostModel, Layout, Machine};
+use ferrule_base::{Channel, Protocol, Rank, info};
+use ferrule_graph::{ChannelLimits, CostModel, Machine};
 use ferrule_kernels::cuda::{MAX_OPERANDS, PROVE};
 use ferrule_transport::gpu::{Demand, Meeting, Policy, Sizes};
 use std::collections::HashMap;
 use std::hash::Hash;
+
+/// GB/s of link for which there is one channel: well under what a block can move.
+const CHANNEL_BANDWIDTH: f32 = 6.0;
 
 /// A rank that is connecting its GPU. It may be polled from any thread.
 pub(crate) struct Setup {
@@ -21,19 +24,22 @@ pub(crate) struct Setup {
 }
 
 impl Setup {
-    pub(crate) fn new(device: &Device, terms: &Terms, settings: &Settings) -> Result<Self> {
+    pub(crate) fn new(
+        device: &Device,
+        terms: &Terms,
+        settings: &Settings,
+        survey: &Survey,
+    ) -> Result<Self> {
         engine::free_remains();
         let cards = terms.gpus.iter().map(|card| Card::read(card)).collect::<Result<Vec<_>>>()?;
-        let layout = Layout::new(&terms.hosts);
-        let machine = terms.limit(Machine::gpu(terms.size, terms.host_count()));
-        let all_nvlink = false;
-        let sizes = Sizes::new(demand(terms, &cards, machine.channels)?);
+        let machine = terms.limit(survey.machine());
+        let sizes = Sizes::new(demand(terms, &cards, &machine)?);
 
         // PTX does not promise what LL128 needs. NVLink between like GPUs gives it; elsewhere the
         // user must insist, by allowing nothing else.
         let alike = cards.iter().all(|card| card.capability == cards[0].capability);
         let insists = settings.protocols.contains(&(1 << Protocol::LowLatency128 as u8));
-        let ll128 = (all_nvlink && alike) || insists;
+        let ll128 = (survey.all_nvlink() && alike) || insists;
         let usable = |protocol| ll128 || protocol != Protocol::LowLatency128;
         let machine = Machine {
             slot_bytes: Protocol::ALL
@@ -48,24 +54,31 @@ impl Setup {
                 machine.max_sources, terms.size
             )));
         }
-        terms.log_channels(&layout, sizes.channels);
         info!(
             Init,
             "{} channels, {} for each send; {:?}", sizes.channels, sizes.stripes, sizes.fifo
         );
 
+        let near = |peer: &Rank| *peer != terms.rank && !survey.uses_network(terms.rank, *peer);
+        let near: Vec<_> = (0..terms.size).map(Rank).filter(near).collect();
+        let allowed = near
+            .iter()
+            .filter(|peer| terms.fabric.direct_reads && survey.p2p_allowed(terms.rank, **peer));
         let policy = Policy {
-            p2p: p2p_candidates(device, terms, &cards)?,
+            p2p: accessible(device, allowed.map(|peer| (*peer, &cards[peer.index()])))?,
+            shm: if terms.fabric.shared_memory { near } else { Vec::new() },
             ll128,
             mappable: settings.cumem_enable && device.properties.mappable_memory,
-            devices: vec![0],
+            devices: (0..sizes.channels)
+                .map(|channel| survey.net_device(Channel(channel), terms.rank))
+                .collect(),
             salt: terms.id,
         };
         let module = device.module()?;
         let launcher = Launcher::new(&device.context, &module, terms, settings)?;
         let plan = Plan {
             rank: terms.rank,
-            layout,
+            layout: survey.layout(),
             model: CostModel::new(machine),
             sizes,
             salt: terms.id,
@@ -85,7 +98,7 @@ impl Setup {
     }
 }
 
-fn demand(terms: &Terms, cards: &[Card], limits: ChannelLimits) -> Result<Demand> {
+fn demand(terms: &Terms, cards: &[Card], machine: &Machine) -> Result<Demand> {
     // Kernels are never promised to run together, so all that share a GPU must fit on it at once.
     let gpus = terms.hosts.iter().zip(cards).map(|(host, card)| (*host, card.uuid));
     let sharing = most_frequent(gpus);
@@ -96,10 +109,14 @@ fn demand(terms: &Terms, cards: &[Card], limits: ChannelLimits) -> Result<Demand
             multiprocessors / 2
         )));
     }
-    // With more peers, more channels would only cut the same memory into smaller slots.
     let local_ranks = most_frequent(terms.hosts.iter());
-    let wanted = if local_ranks <= 4 { 32 } else { 16 };
-    let channels = limits.min.max(wanted).min(limits.max);
+    let inside = if local_ranks > 1 { machine.inside.bandwidth } else { 0.0 };
+    let between = if machine.hosts > 1 { machine.between.bandwidth } else { 0.0 };
+    let filling = (inside.max(between) / CHANNEL_BANDWIDTH) as u32;
+    // With more peers, more channels would only cut the same memory into smaller slots.
+    let wanted = filling.clamp(4, if local_ranks <= 4 { 32 } else { 16 }).next_power_of_two();
+    let channels =
+        wanted.max(machine.ring_period).max(machine.channels.min).min(machine.channels.max);
     Ok(Demand {
         channels,
         local_ranks,
@@ -114,15 +131,13 @@ fn most_frequent<T: Eq + Hash>(values: impl Iterator<Item = T>) -> u32 {
     counts.into_values().max().unwrap_or(0)
 }
 
-fn p2p_candidates(device: &Device, terms: &Terms, cards: &[Card]) -> Result<Vec<Rank>> {
+/// Those of `peers` whose GPUs the driver does not rule out.
+fn accessible<'a>(
+    device: &Device,
+    peers: impl Iterator<Item = (Rank, &'a Card)>,
+) -> Result<Vec<Rank>> {
     let (ours, mut candidates) = (device.context.device(), Vec::new());
-    for (peer, card) in (0..).map(Rank).zip(cards) {
-        if peer == terms.rank
-            || !terms.fabric.direct_reads
-            || !terms.fabric.mailbox.shares_host(peer)
-        {
-            continue;
-        }
+    for (peer, card) in peers {
         // The driver cannot be asked about a GPU that CUDA_VISIBLE_DEVICES hides: the proof decides.
         match ours.driver().find_device(card.uuid)? {
             Some(theirs) if !ours.can_access(theirs)? => info!(P2p, "no P2P to {}", card.bus_id),

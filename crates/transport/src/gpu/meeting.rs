@@ -26,6 +26,8 @@ const P2P_ADVICE: &str = "If the GPUs should reach each other, the usual causes 
 pub struct Policy {
     /// The peers with which to try P2P.
     pub p2p: Vec<Rank>,
+    /// The peers with which to try SHM, where there is no P2P.
+    pub shm: Vec<Rank>,
     /// Whether P2P connections may carry LL128.
     pub ll128: bool,
     /// Whether to share device memory by descriptor rather than by legacy handle.
@@ -86,7 +88,8 @@ impl Meeting {
         let peers =
             (0..mailbox.members().len() as u32).map(Rank).filter(|peer| *peer != mailbox.rank());
         let (local, remote): (Vec<_>, Vec<_>) = peers.partition(|peer| mailbox.shares_host(*peer));
-        let stranded = if fabric.shared_memory { 0 } else { local.len() - policy.p2p.len() };
+        let is_near = |peer: &&Rank| policy.p2p.contains(peer) || policy.shm.contains(peer);
+        let stranded = local.len() - local.iter().filter(is_near).count();
         let networked = (remote.len() + stranded) * (sizes.channels as usize + 1);
 
         let stream = Stream::new(context)?;
@@ -165,7 +168,9 @@ impl Meeting {
                     let near = fabric.mailbox.shares_process(peer);
                     place.map(|place| Inbox::in_arena(arena, place * bytes, near))
                 }
-                (Way::Shm, _) if fabric.shared_memory && !neighbours.contains_key(&peer) => {
+                (Way::Shm, _)
+                    if self.policy.shm.contains(&peer) && !neighbours.contains_key(&peer) =>
+                {
                     Some(Inbox::on_host(&self.context, bytes))
                 }
                 _ => None,
