@@ -193,7 +193,7 @@ impl CallConfig {
                 Err(unsatisfiable) => return Err(unsatisfiable),
             }
         }
-        request.tuning = Some(tuning);
+        request.tuning = tuning;
         request.stream.launch_event = given.launch_event;
         Ok(())
     }

@@ -67,7 +67,7 @@ impl Comm {
     }
 
     /// Runs `call` on the communicator, which stays in the table until it returns.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<T>(self, call: impl FnOnce(&Handle) -> Result<T>) -> Result<T> {
         let pin = self.entry().map(|entry| entry.0.read().unwrap_or_else(PoisonError::into_inner));
         match pin.as_deref() {

@@ -16,7 +16,6 @@ pub(crate) enum Route {
     Copy,
 }
 
-/// It is never empty: empty calls are dropped, and take no sequence number.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Call {
     pub signature: Signature,
@@ -26,7 +25,7 @@ pub(crate) struct Call {
     pub output: Span,
     pub scalar: Scalar,
     pub stream: Stream,
-    pub tuning: Option<Tuning>,
+    pub tuning: Tuning,
 }
 
 /// A buffer of the user's, on the host or a GPU.
@@ -36,15 +35,20 @@ pub(crate) struct Span {
     pub bytes: usize,
 }
 
+#[cold]
+fn refuse(kind: Kind, why: std::fmt::Arguments<'_>) -> Error {
+    Error::argument(format_args!("{kind}: {why}"))
+}
+
 impl Span {
     #[inline]
-    fn new(name: &str, pointer: *const u8, bytes: usize) -> Result<Self> {
+    fn new(kind: Kind, name: &str, pointer: *const u8, bytes: usize) -> Result<Self> {
         let address = pointer.expose_provenance();
         match bytes {
             0 => Ok(Self::default()),
-            _ if address == 0 => Err(Error::argument(format_args!("{name} is NULL"))),
+            _ if address == 0 => Err(refuse(kind, format_args!("{name} is NULL"))),
             _ if address.checked_add(bytes).is_none() => {
-                Err(Error::argument(format_args!("count takes {name} past the end of memory")))
+                Err(refuse(kind, format_args!("count takes {name} past the end of memory")))
             }
             _ => Ok(Self { address, bytes }),
         }
@@ -85,27 +89,26 @@ impl Request {
 }
 
 impl Call {
-    /// Checks `request` for `rank` of `size`. `None` if it is empty.
+    /// Checks `request` for `rank` of `size`. The result may be [empty](Self::is_empty).
     #[inline(always)]
-    pub(crate) fn new(request: &Request, rank: Rank, size: u32) -> Result<Option<Self>> {
-        Self::check(request, rank, size).map_err(|error| error.context(request.kind))
-    }
-
-    #[inline(always)]
-    fn check(request: &Request, rank: Rank, size: u32) -> Result<Option<Self>> {
+    pub(crate) fn new(request: &Request, rank: Rank, size: u32) -> Result<Self> {
+        let kind = request.kind;
         let other = |name: &str| match u32::try_from(request.peer) {
             Ok(peer) if peer < size => Ok(Rank(peer)),
-            _ => Err(Error::argument(format_args!(
-                "{name} {} is out of range: ranks go from 0 to {}",
-                request.peer,
-                size - 1
-            ))),
+            _ => Err(refuse(
+                kind,
+                format_args!(
+                    "{name} {} is out of range: ranks go from 0 to {}",
+                    request.peer,
+                    size - 1
+                ),
+            )),
         };
         let (collective, route, root) = match request.kind {
             Kind::Send => (Collective::SendRecv, Route::Send(other("peer")?), Rank(0)),
             Kind::Receive => (Collective::SendRecv, Route::Receive(other("peer")?), Rank(0)),
             Kind::Collective(Collective::SendRecv) => {
-                return Err(Error::argument("it is no collective"));
+                return Err(refuse(kind, format_args!("it is no collective")));
             }
             Kind::Collective(rooted) if rooted.is_rooted() => {
                 (rooted, Route::Collective, other("root")?)
@@ -117,50 +120,52 @@ impl Call {
         let is_per_rank = collective.input_is_per_rank() || collective.output_is_per_rank();
         let widest = data.size() * if is_per_rank { size as usize } else { 1 };
         if count.checked_mul(widest).is_none_or(|bytes| bytes > isize::MAX as usize) {
-            return Err(Error::argument(format_args!(
-                "count {count} of {data} overflows a buffer's size"
-            )));
+            return Err(refuse(
+                kind,
+                format_args!("count {count} of {data} overflows a buffer's size"),
+            ));
         }
         let bytes = count * data.size();
         let (inputs, outputs) = request.shape(rank, size);
-        let input = Span::new("sendbuff", request.input, inputs * bytes)?;
-        let output = Span::new("recvbuff", request.output, outputs * bytes)?;
+        let input = Span::new(kind, "sendbuff", request.input, inputs * bytes)?;
+        let output = Span::new(kind, "recvbuff", request.output, outputs * bytes)?;
         if input.overlaps(output) {
             let own_block = |whole: Span, part: Span| {
                 whole.address + if whole.bytes > part.bytes { rank.index() * bytes } else { 0 }
             };
             if own_block(input, output) != own_block(output, input) {
-                return Err(Error::argument(format_args!(
-                    "sendbuff ({:#x}, {} bytes) and recvbuff ({:#x}, {} bytes) overlap, other than in place",
-                    input.address, input.bytes, output.address, output.bytes
-                )));
+                return Err(refuse(
+                    kind,
+                    format_args!(
+                        "sendbuff ({:#x}, {} bytes) and recvbuff ({:#x}, {} bytes) overlap, other than in place",
+                        input.address, input.bytes, output.address, output.bytes
+                    ),
+                ));
             }
         }
 
         let signature =
             Signature::new(collective, bytes as u64, root, Some((data, request.operator.kind)));
         let Request { operator, stream, tuning, .. } = *request;
-        Ok((bytes > 0).then_some(Self {
-            signature,
-            route,
-            input,
-            output,
-            scalar: operator.scalar,
-            stream,
-            tuning,
-        }))
+        Ok(Self { signature, route, input, output, scalar: operator.scalar, stream, tuning })
+    }
+
+    /// Empty calls are dropped, and take no sequence number: no executor sees one.
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.signature.bytes == 0
     }
 
     /// How to carry the call out. Every rank gets the same answer.
     pub(crate) fn choice(&self, model: &CostModel) -> Choice {
-        let Some(tuning) = self.tuning else { return model.choose(&self.signature) };
+        let Tuning { algorithms, protocols, min_channels, max_channels } = self.tuning;
         let (mut allowed, mut limits) = (model.machine().allowed, model.machine().channels);
-        if let Some((algorithms, protocols)) = tuning.methods {
+        if algorithms != 0 {
             allowed.algorithms.fill(algorithms);
             allowed.protocols.fill(protocols);
         }
-        limits.min = tuning.min_channels.map_or(limits.min, u32::from);
-        limits.max = tuning.max_channels.map_or(limits.max, |most| limits.max.min(most.into()));
+        limits.min = min_channels.map_or(limits.min, |least| least.get().into());
+        limits.max = max_channels.map_or(limits.max, |most| limits.max.min(most.get().into()));
         model.choose_among(&self.signature, &allowed, limits)
     }
 

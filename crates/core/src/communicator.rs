@@ -73,7 +73,9 @@ impl Communicator {
                 "slices are host memory, but this rank is on a GPU: use ferrule::raw",
             ));
         }
-        Call::new(&operation.request(member.rank, member.size)?, member.rank, member.size)
+        let call =
+            Call::new(&operation.request(member.rank, member.size)?, member.rank, member.size)?;
+        Ok((!call.is_empty()).then_some(call))
     }
 
     /// Runs [`Operation::all_reduce`].

@@ -44,7 +44,7 @@ pub(super) struct Plan {
 }
 
 /// A call's signature, with its route in place of a sequence number, and its tuning.
-type Key = (Fingerprint, Option<Tuning>);
+type Key = (Fingerprint, Tuning);
 
 /// One channel's share of a call.
 #[derive(Clone, Copy)]
@@ -97,7 +97,10 @@ impl Planner {
     #[inline(always)]
     pub(super) fn recall(&self, call: &Call) -> Option<&Plan> {
         let key = key(call);
-        self.plans[place(&key)].as_ref().filter(|plan| plan.key == key)
+        match &self.plans[place(&key)] {
+            Some(plan) if plan.key == key => Some(plan),
+            _ => None,
+        }
     }
 
     pub(super) fn plan(&mut self, call: &Call, ports: &mut Ports) -> Plan {

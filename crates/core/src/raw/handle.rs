@@ -91,9 +91,12 @@ impl Handle {
     #[inline(always)]
     pub unsafe fn submit(&self, request: &Request) -> Result<Status> {
         let member = self.0.usable().inspect_err(group::fail_group)?;
-        let checked =
-            Call::new(request, member.rank, member.size).inspect_err(group::fail_group)?;
-        let Some(call) = &checked else { return Ok(Status::Done) };
+        // By reference from here on: moving a call about costs as much as checking it.
+        let checked = Call::new(request, member.rank, member.size);
+        let call = checked.as_ref().map_err(Error::clone).inspect_err(group::fail_group)?;
+        if call.is_empty() {
+            return Ok(Status::Done);
+        }
         if !group::is_open() && self.0.is_blocking() {
             // SAFETY: the caller's promise.
             return unsafe { self.0.run(member, call) }.map(|()| Status::Done);

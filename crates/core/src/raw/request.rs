@@ -4,6 +4,7 @@ use crate::{Error, Result};
 use ferrule_base::settings::parse_algorithms;
 use ferrule_base::{Algorithm, Allowed, Channel, Collective, DataType, OpKind, Protocol};
 use std::fmt;
+use std::num::NonZeroU8;
 
 /// A kind of call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,19 +76,21 @@ pub struct Stream {
 
 /// One collective's own choices, which must be the same on all ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(align(4))] // Every call copies and compares one: let that be a single word.
 pub struct Tuning {
-    /// Masks of the algorithms and of the protocols that may be chosen.
-    pub(crate) methods: Option<(u8, u8)>,
-    pub(crate) min_channels: Option<u8>,
-    pub(crate) max_channels: Option<u8>,
+    /// Masks of what may be chosen; 0 leaves it to the communicator.
+    pub(crate) algorithms: u8,
+    pub(crate) protocols: u8,
+    pub(crate) min_channels: Option<NonZeroU8>,
+    pub(crate) max_channels: Option<NonZeroU8>,
 }
 
 impl Tuning {
     /// Limits the number of channels, within the communicator's own limit.
     #[must_use]
     pub fn channels(self, least: Option<u32>, most: Option<u32>) -> Self {
-        let clamp = |channels: u32| channels.clamp(1, Channel::LIMIT) as u8;
-        Self { min_channels: least.map(clamp), max_channels: most.map(clamp), ..self }
+        let clamp = |channels: u32| NonZeroU8::new(channels.clamp(1, Channel::LIMIT) as u8);
+        Self { min_channels: least.and_then(clamp), max_channels: most.and_then(clamp), ..self }
     }
 
     /// Allows `collective` only what `selection` names: a list as in `NCCL_ALGO`, whose entries may
@@ -114,7 +117,7 @@ impl Tuning {
                 "algSelection \"{selection}\" allows none of {collective}'s algorithms: {existing}"
             )));
         }
-        Ok(Self { methods: Some((algorithms, protocols)), ..self })
+        Ok(Self { algorithms, protocols, ..self })
     }
 }
 
@@ -139,7 +142,7 @@ pub struct Request {
     /// For GPU ranks.
     pub stream: Stream,
     /// Choices in place of the communicator's.
-    pub tuning: Option<Tuning>,
+    pub tuning: Tuning,
 }
 
 impl Request {
@@ -153,6 +156,16 @@ impl Request {
         data_type: DataType,
     ) -> Self {
         let (operator, stream) = (OpKind::Sum.into(), Stream::default());
-        Self { kind, input, output, count, data_type, operator, peer: 0, stream, tuning: None }
+        Self {
+            kind,
+            input,
+            output,
+            count,
+            data_type,
+            operator,
+            peer: 0,
+            stream,
+            tuning: Tuning::default(),
+        }
     }
 }
