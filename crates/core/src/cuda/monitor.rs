@@ -134,7 +134,7 @@ impl Monitor {
         // Announcing may take a while, which an abort must not have to wait out.
         drop(watch);
         error.print_once();
-        if mailbox.failure().is_none() {
+        if mailbox.failure().cloned().is_none() {
             let kind = match error.kind() {
                 shared @ (ErrorKind::InvalidUsage | ErrorKind::Timeout) => shared,
                 _ => ErrorKind::Remote,
@@ -178,7 +178,7 @@ impl Watch {
         if status(&memory).abort.load(Ordering::Relaxed) != 0 {
             return Ok(());
         }
-        if let Some(failure) = mailbox.failure() {
+        if let Some(failure) = mailbox.failure().cloned() {
             return Err(failure.into());
         }
         while let Some(letter) = mailbox.try_receive_any(TAG) {

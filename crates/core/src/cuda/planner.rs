@@ -77,7 +77,7 @@ impl Planner {
         };
         let (key, machine) = ((call.signature, role), *self.plan.model.machine());
         let tuned;
-        let parts = if call.tuning.is_some() {
+        let parts = if call.tuning != Default::default() {
             tuned = self.cut(call, role)?;
             &tuned
         } else if let Some(parts) = self.parts.get(&key) {
