@@ -1,0 +1,11 @@
+//! The Rust API, on host ranks.
+
+mod allocation;
+mod arithmetic;
+mod failures;
+mod family;
+mod harness;
+mod operations;
+mod pending;
+mod program;
+mod random;
