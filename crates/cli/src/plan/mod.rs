@@ -69,10 +69,10 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<()> {
     args.output.check(&mut args.source, args.xml)?;
     let study = args.source.study()?;
     let outcome = outcome(&study, args.nodes, args.collective)?;
-    args.output.emit(&study, Some(&outcome.plan), || match () {
-        () if args.xml => outcome.plan.to_graph_xml(&study.topology),
-        () if args.output.json => format!("{}\n", json(&study, &outcome)),
-        () => text::report(&study, &outcome),
+    args.output.emit(&study, Some(&outcome.plan), |out| match () {
+        () if args.xml => write!(out, "{}", outcome.plan.to_graph_xml(&study.topology)),
+        () if args.output.json => writeln!(out, "{}", json(&study, &outcome)),
+        () => write!(out, "{}", text::report(&study, &outcome)),
     })
 }
 

@@ -1,6 +1,9 @@
 //! Where reports and drawings go.
 
-use std::path::{Path, PathBuf};
+use std::{
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, bail};
 use ferrule_graph::plan::HostPlan;
@@ -55,7 +58,7 @@ impl Output {
         &self,
         study: &Study,
         plan: Option<&HostPlan>,
-        report: impl FnOnce() -> String,
+        report: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> anyhow::Result<()> {
         let mut printed = None;
         for (path, draw) in [(&self.svg, svg::draw as Draw), (&self.dot, dot::draw)] {
@@ -66,8 +69,12 @@ impl Output {
                 None => {}
             }
         }
-        print!("{}", printed.unwrap_or_else(report));
-        Ok(())
+        let mut out = io::BufWriter::new(io::stdout().lock());
+        let written = match printed {
+            Some(drawing) => out.write_all(drawing.as_bytes()),
+            None => report(&mut out),
+        };
+        written.and_then(|()| out.flush()).context("cannot write to standard output")
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod env;
+mod topo;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};

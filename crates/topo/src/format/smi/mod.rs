@@ -7,7 +7,9 @@ pub(super) use table::recognises;
 use table::{Cell, Row};
 
 use super::{Fault, MAX_NUMA_NODES, too_many_numa_nodes};
-use crate::{BusId, Cpu, CpuModel, Gpu, Machine, NvPeer, Pci, PcieLink, Port};
+use crate::{
+    BusId, Cpu, CpuModel, Gpu, Machine, NvPeer, PathKind, Pci, PcieLink, Port, Rules, Topology,
+};
 
 /// The most NVLinks that any GPU has.
 const MOST_NVLINKS: u32 = 18;
@@ -16,6 +18,17 @@ pub(super) fn read(text: &str) -> Result<Machine, Fault> {
     let rows = table::read(text)?;
     let wiring = Wiring::of(&rows);
     let era = Era::of(&rows, &wiring);
+    let machine = build(&rows, &wiring, &era)?;
+    // Rates that are only guessed must not be what sends a host's own traffic over the network.
+    let topology = Topology::new(&machine, &Rules::default());
+    let gpus = 0..topology.gpus().len();
+    if gpus.clone().any(|a| gpus.clone().any(|b| topology.gpu_to_gpu(a, b).kind == PathKind::Net)) {
+        return build(&rows, &wiring, &Era { xeon: 143, port: 100_000, ..era });
+    }
+    Ok(machine)
+}
+
+fn build(rows: &[Row], wiring: &Wiring, era: &Era) -> Result<Machine, Fault> {
     let link = PcieLink::new(era.pcie, 16);
     let card = |index: usize| {
         let row = &rows[index];
@@ -28,7 +41,7 @@ pub(super) fn read(text: &str) -> Result<Machine, Fault> {
             );
         };
         let mut gpu = Gpu::new(number, era.sm);
-        for (peer, count) in nvlinks(&rows, index) {
+        for (peer, count) in nvlinks(rows, index) {
             if wiring.switched[index] {
                 gpu.add_nvlinks(NvPeer::Switch, count);
                 break;
@@ -43,16 +56,16 @@ pub(super) fn read(text: &str) -> Result<Machine, Fault> {
     };
 
     let mut machine = Machine::default();
-    let nodes = numa_nodes(&rows);
+    let nodes = numa_nodes(rows);
     if nodes.len() > MAX_NUMA_NODES {
         return Err(too_many_numa_nodes(rows[nodes[MAX_NUMA_NODES][0]].line));
     }
-    for (members, numa_id) in nodes.iter().zip(numa_ids(&rows, &nodes)) {
+    for (members, numa_id) in nodes.iter().zip(numa_ids(rows, &nodes)) {
         let mut cpu = Cpu::new(numa_id, CpuModel::intel(era.xeon));
-        for tree in clusters(&rows, members, Cell::Pxb) {
+        for tree in clusters(rows, members, Cell::Pxb) {
             let inner =
                 |near: &Vec<usize>| switch(1, near, near.iter().map(|&at| card(at)).collect());
-            cpu.devices.push(match &clusters(&rows, &tree, Cell::Pix)[..] {
+            cpu.devices.push(match &clusters(rows, &tree, Cell::Pix)[..] {
                 _ if tree.len() == 1 => card(tree[0]),
                 [only] => inner(only),
                 several => switch(2, &tree, several.iter().map(inner).collect()),
@@ -60,7 +73,7 @@ pub(super) fn read(text: &str) -> Result<Machine, Fault> {
         }
         machine.cpus.push(cpu);
     }
-    add_notes(&mut machine, &era, link);
+    add_notes(&mut machine, era, link);
     Ok(machine)
 }
 
