@@ -1,6 +1,6 @@
 //! The short way for a small call that runs alone.
 //!
-//! Such a call takes about as long as one cache miss, so queues, turns and tickets would double its
+//! The smallest take about as long as one cache miss, so queues, turns and tickets would double their
 //! time. This walks the same schedule and sends the same slices with none of them, spinning right
 //! at each connection. If a peer is late, the call carries on as an ordinary lane.
 
@@ -10,10 +10,11 @@ use crate::call::Call;
 use ferrule_base::Fingerprint;
 use ferrule_base::step::{Geometry, Operand, Place, Schedule};
 use ferrule_kernels::host::Pass;
-use ferrule_transport::LEAST_LOAN;
 use std::mem::MaybeUninit;
 use std::ptr;
 
+/// The most bytes in a slice. Beyond it, lending a buffer gains more than the short way does.
+const LONGEST: u64 = 32 << 10;
 /// The most sources, and the most sinks, in a step.
 const WIDEST: usize = 16;
 
@@ -23,7 +24,7 @@ pub(super) fn suits(schedule: &Schedule, geometry: &Geometry) -> bool {
         .steps
         .iter()
         .all(|step| step.sources.max(step.sinks) as usize <= WIDEST && step.span == 1);
-    let is_small = geometry.rounds == 1 && geometry.chunk < LEAST_LOAN as u64;
+    let is_small = geometry.rounds == 1 && geometry.chunk <= LONGEST;
     is_narrow && is_small && schedule.lanes.len() == 1 && schedule.scratch == 0
 }
 

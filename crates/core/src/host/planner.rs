@@ -61,6 +61,8 @@ pub(super) struct Planner {
     plans: Box<[Option<Plan>; CACHED_PLANS]>,
     numbers: HashMap<ProgramKey, u32>,
     pub programs: Vec<Program>,
+    /// From this size an output would only push other data out of the caches.
+    pub least_streamed: usize,
 }
 
 impl Planner {
@@ -80,6 +82,8 @@ impl Planner {
             plans: Box::new([None; CACHED_PLANS]),
             numbers: HashMap::new(),
             programs: Vec::new(),
+            // Two ranks' inputs and outputs then fill the last level.
+            least_streamed: terms.last_level_bytes as usize / 4,
         })
     }
 

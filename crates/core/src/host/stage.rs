@@ -8,9 +8,6 @@ use crate::Result;
 use crate::call::{Call, Route};
 use ferrule_base::{Channel, Collective, Fingerprint, info};
 
-/// From this size an output would only push other data out of the caches.
-const LEAST_STREAMED: usize = 8 << 20;
-
 #[derive(Default)]
 pub(super) struct Stage {
     /// Those that have not ended, in the order of their calls.
@@ -64,7 +61,7 @@ impl Stage {
             is_in_place,
             // Schedules do not provide for an all-to-all in place, but copying makes it safe.
             lends: !(is_in_place && call.signature.collective == Collective::AllToAll),
-            streams: !is_in_place && call.output.bytes >= LEAST_STREAMED,
+            streams: !is_in_place && call.output.bytes >= planner.least_streamed,
         };
         self.add_part(&task, &plan.first, planner, ports);
         for channel in 1..plan.choice.channels {
