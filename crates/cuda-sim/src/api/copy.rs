@@ -66,7 +66,13 @@ macro_rules! copies {
             copy(call, (to, Side::$to), (from, Side::$from), bytes, None)
         }
 
-        pub(super) fn $name_async(call: &mut Call, to: u64, from: u64, bytes: usize, stream: Handle) -> Result {
+        pub(super) fn $name_async(
+            call: &mut Call,
+            to: u64,
+            from: u64,
+            bytes: usize,
+            stream: Handle,
+        ) -> Result {
             copy(call, (to, Side::$to), (from, Side::$from), bytes, Some(stream))
         }
     )*};

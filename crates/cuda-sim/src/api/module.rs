@@ -13,6 +13,7 @@ use std::sync::Arc;
 const SHARED_BYTES: usize = 48 << 10;
 /// What every driver and GPU accepts.
 const PARAMETER_BYTES: usize = 4096;
+const LOCAL_BYTES: usize = 512 << 10;
 
 struct Loader<'a> {
     call: &'a mut Call,
@@ -62,18 +63,15 @@ fn check_program(call: &Call, device: Accessor, program: &Program) -> Result {
         version % 10
     );
     ensure!(*target <= sm, NO_BINARY_FOR_GPU, "PTX for sm_{target} cannot run on sm_{sm}");
-    for kernel @ Kernel { name, shared_bytes, .. } in &program.kernels {
-        let parameters = kernel.parameter_bytes();
-        ensure!(
-            parameters <= PARAMETER_BYTES,
-            INVALID_PTX,
-            "{name} has {parameters} bytes of parameters"
-        );
-        ensure!(
-            *shared_bytes <= SHARED_BYTES,
-            INVALID_PTX,
-            "{name} has {shared_bytes} bytes of shared memory"
-        );
+    for kernel in &program.kernels {
+        for (what, bytes, most) in [
+            ("parameters", kernel.parameter_bytes(), PARAMETER_BYTES),
+            ("shared memory", kernel.shared_bytes, SHARED_BYTES),
+            ("local memory", kernel.needs.local_bytes, LOCAL_BYTES),
+        ] {
+            let name = &kernel.name;
+            ensure!(bytes <= most, INVALID_PTX, "{name} has {bytes} bytes of {what}, over {most}");
+        }
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The stand-in NVML. As the real one does, it shows every GPU whatever `CUDA_VISIBLE_DEVICES` says.
+//! The stand-in NVML. Like the real one, it shows every GPU whatever `CUDA_VISIBLE_DEVICES` says.
 
 use super::pointers::{In, Out};
 use crate::error::Error;
@@ -265,13 +265,17 @@ exports! {
     nvmlDeviceGetName => name(device: Device, out: Out<u8>, capacity: u32);
     nvmlDeviceGetUUID => uuid(device: Device, out: Out<u8>, capacity: u32);
     nvmlDeviceGetPciInfo_v3 => pci_info(device: Device, out: Out<PciInfo>);
-    nvmlDeviceGetCudaComputeCapability => capability(device: Device, major: Out<u32>, minor: Out<u32>);
+    nvmlDeviceGetCudaComputeCapability =>
+        capability(device: Device, major: Out<u32>, minor: Out<u32>);
     nvmlDeviceGetMaxPcieLinkGeneration => pcie_generation(device: Device, out: Out<u32>);
     nvmlDeviceGetCurrPcieLinkWidth => pcie_width(device: Device, out: Out<u32>);
-    nvmlDeviceGetMemoryAffinity => memory_affinity(device: Device, words: u32, out: Out<c_ulong>, scope: u32);
+    nvmlDeviceGetMemoryAffinity =>
+        memory_affinity(device: Device, words: u32, out: Out<c_ulong>, scope: u32);
     nvmlDeviceGetNvLinkState => nvlink_state(device: Device, link: u32, out: Out<u32>);
-    nvmlDeviceGetNvLinkRemoteDeviceType => nvlink_remote_type(device: Device, link: u32, out: Out<u32>);
-    nvmlDeviceGetNvLinkRemotePciInfo_v2 => nvlink_remote(device: Device, link: u32, out: Out<PciInfo>);
+    nvmlDeviceGetNvLinkRemoteDeviceType =>
+        nvlink_remote_type(device: Device, link: u32, out: Out<u32>);
+    nvmlDeviceGetNvLinkRemotePciInfo_v2 =>
+        nvlink_remote(device: Device, link: u32, out: Out<PciInfo>);
     nvmlDeviceGetFieldValues => fields(device: Device, count: u32, out: Out<Field>);
     nvmlDeviceGetP2PStatus => p2p_status(from: Device, to: Device, capability: u32, out: Out<u32>);
     nvmlDeviceGetGpuFabricInfoV => fabric(device: Device, out: Out<Fabric>);

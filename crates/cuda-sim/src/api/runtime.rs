@@ -199,7 +199,8 @@ macro_rules! exports {
     ($prepare:expr; $($symbol:ident => $body:path[$($argument:ident: $type:ty),*];)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $symbol($($argument: $type),*) -> u32 {
-            run(stringify!($symbol), |call| $prepare(call).and_then(|()| $body(call, $($argument),*)))
+            let body = |call: &mut Call| $prepare(call).and_then(|()| $body(call, $($argument),*));
+            run(stringify!($symbol), body)
         }
     )*};
 }
@@ -237,12 +238,18 @@ exports! {
     cudaMemcpyAsync => copy_async[to: u64, from: u64, bytes: usize, kind: u32, on: Handle];
     cudaMemset => fill[to: u64, value: i32, bytes: usize];
     cudaMemsetAsync => fill_async[to: u64, value: i32, bytes: usize, on: Handle];
-    cudaLaunchKernel => launch[kernel: usize, grid: Dim3, block: Dim3, arguments: In<In<u8>>, shared_bytes: usize, on: Handle];
-    __cudaLaunchKernel => launch[kernel: usize, grid: Dim3, block: Dim3, arguments: In<In<u8>>, shared_bytes: usize, on: Handle];
-    cudaLaunchHostFunc => stream::launch_host_function[on: Handle, function: HostFunction, argument: usize];
+    cudaLaunchKernel =>
+        launch[kernel: usize, grid: Dim3, block: Dim3, arguments: In<In<u8>>, shared_bytes: usize,
+            on: Handle];
+    __cudaLaunchKernel =>
+        launch[kernel: usize, grid: Dim3, block: Dim3, arguments: In<In<u8>>, shared_bytes: usize,
+            on: Handle];
+    cudaLaunchHostFunc =>
+        stream::launch_host_function[on: Handle, function: HostFunction, argument: usize];
     cudaStreamCreate => create_stream[out: Out<Handle>];
     cudaStreamCreateWithFlags => stream::create[out: Out<Handle>, flags: u32];
-    cudaStreamCreateWithPriority => stream::create_with_priority[out: Out<Handle>, flags: u32, priority: i32];
+    cudaStreamCreateWithPriority =>
+        stream::create_with_priority[out: Out<Handle>, flags: u32, priority: i32];
     cudaStreamDestroy => stream::destroy[handle: Handle];
     cudaStreamSynchronize => stream::synchronise[handle: Handle];
     cudaStreamQuery => stream::query[handle: Handle];
@@ -259,7 +266,8 @@ exports! {
     cudaStreamEndCapture => graph::end_capture[on: Handle, out: Out<Handle>];
     cudaStreamIsCapturing => graph::is_capturing[on: Handle, status: Out<u32>];
     cudaGraphInstantiate => graph::instantiate[out: Out<Handle>, handle: Handle, flags: u64];
-    cudaGraphInstantiateWithFlags => graph::instantiate[out: Out<Handle>, handle: Handle, flags: u64];
+    cudaGraphInstantiateWithFlags =>
+        graph::instantiate[out: Out<Handle>, handle: Handle, flags: u64];
     cudaGraphLaunch => graph::launch[executable: Handle, on: Handle];
     cudaGraphDestroy => graph::destroy[handle: Handle];
     cudaGraphExecDestroy => graph::destroy_executable[executable: Handle];

@@ -167,7 +167,7 @@ pub(super) fn map(
     Ok(())
 }
 
-/// Checks that a range is made of whole mappings, and waits for the current context if there is one.
+/// Checks that a range is made of whole mappings, and waits for any current context.
 fn whole_mappings(call: &mut Call, start: u64, bytes: u64) -> Result<std::ops::Range<u64>> {
     if let Some(&context) = call.thread().contexts.last() {
         call.synchronise_implicitly(context)?;

@@ -1,7 +1,7 @@
 //! One call into the driver: the lock, the caller's context, and waiting.
 
 use super::{Context, Driver, Handle, TaskId, Thread, worker};
-use crate::error::{Code, Result, bail, ensure, say};
+use crate::error::{Code, Error, Result, bail, ensure, say};
 use crate::memory::Accessor;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use std::cell::Cell;
@@ -17,17 +17,21 @@ pub(super) static FINISHED: Condvar = Condvar::new();
 
 pub(crate) fn initialise() -> Result {
     let driver = DRIVER.get_or_init(|| {
-        let (sender, receiver) = mpsc::channel();
-        let driver =
-            Driver::new(sender).and_then(|driver| worker::spawn(receiver).map(|()| driver));
-        // SAFETY: both handlers are plain functions of a library that is never unloaded.
-        unsafe {
-            libc::pthread_atfork(None, None, Some(note_fork));
-            libc::atexit(print_counters);
-        }
-        driver.map(Mutex::new).inspect_err(|error| error.print()).map_err(|error| error.code)
+        start().map(Mutex::new).inspect_err(Error::print).map_err(|error| error.code)
     });
     driver.as_ref().map(drop).map_err(|code| code.quietly())
+}
+
+fn start() -> Result<Driver> {
+    let (sender, receiver) = mpsc::channel();
+    let driver = Driver::new(sender)?;
+    worker::spawn(receiver)?;
+    // SAFETY: both handlers are plain functions of a library that is never unloaded.
+    unsafe {
+        libc::pthread_atfork(None, None, Some(note_fork));
+        libc::atexit(print_counters);
+    }
+    Ok(driver)
 }
 
 extern "C" fn note_fork() {

@@ -2,7 +2,7 @@
 
 use super::call::{FINISHED, WORK};
 use super::{Driver, UserObject};
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::gpu::{Block, Launch};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
@@ -158,7 +158,7 @@ impl Driver {
             Work::Nothing | Work::Hold(_) => Ok(()),
         };
         if let Err(mut error) = outcome {
-            error.code = crate::error::Code::ILLEGAL_ADDRESS;
+            error.code = Code::ILLEGAL_ADDRESS;
             self.poison(context, &error.within("a queued copy or memset"));
         }
         self.finish(id);

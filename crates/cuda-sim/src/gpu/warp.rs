@@ -1,7 +1,7 @@
 //! A warp: up to 32 threads that run together while they are at the same address.
 //!
 //! Threads that have diverged form separate paths. The path with the lowest address runs, so paths
-//! meet again where their branches do. One that spins gives way to the others, as on Volta and later.
+//! meet again where their branches do. One that spins gives way to the others, as from Volta on.
 
 use super::bus::{BlockMemory, Bus, WarpMemory};
 use super::{Launch, System};

@@ -27,6 +27,12 @@ pub(super) fn arithmetic(mnemonic: &str, d: &mut Decoder) -> Result<Op> {
             d.map(move |[a, b, c]| wide(a, b).wrapping_add(c))
         }
         // Division by zero is unspecified, and does not trap.
+        "div" if !t.is_signed() => {
+            d.map(move |[a, b]| t.key(a).checked_div(t.key(b)).unwrap_or(!0))
+        }
+        "rem" if !t.is_signed() => {
+            d.map(move |[a, b]| t.key(a).checked_rem(t.key(b)).unwrap_or(!0))
+        }
         "div" => d.map(move |[a, b]| t.value(a).checked_div(t.value(b)).unwrap_or(-1) as u64),
         "rem" => d.map(move |[a, b]| t.value(a).checked_rem(t.value(b)).unwrap_or(-1) as u64),
         "abs" => d.map(move |[a]| (t.extend(a) as i64).unsigned_abs()),

@@ -12,7 +12,8 @@ pub(crate) struct Cell {
 
 macro_rules! as_atomic {
     ($cell:ident, |$atomic:ident| $body:expr) => {
-        as_atomic!($cell, $atomic, $body, 1 => AtomicU8, 2 => AtomicU16, 4 => AtomicU32, _ => AtomicU64)
+        as_atomic!($cell, $atomic, $body,
+            1 => AtomicU8, 2 => AtomicU16, 4 => AtomicU32, _ => AtomicU64)
     };
     ($cell:ident, $atomic:ident, $body:expr, $($bytes:pat => $type:ty),*) => {
         match $cell.bytes {

@@ -159,6 +159,8 @@ fn ptx_that_is_not_understood_is_refused_with_its_line() {
     invalid("frobnicate.b32 r0;", "line 9: frobnicate.b32: unknown opcode");
     invalid("add.twice.u32 r0, 1, 2;", "unknown modifier .twice");
     invalid("add.u32 r0, r9, 2;", "unknown name r9");
+    invalid(".shared .b8 s[49153];", "49153 bytes of shared memory, over 49152");
+    invalid(".local .b8 l[4000000000];", "bytes of local memory");
     invalid("add.u32 r0 1;", "line 9: expected `,`, not 1");
     refused(ptx(100, "", ""), "cannot run on sm_90", CUDA_ERROR_NO_BINARY_FOR_GPU);
     let newer = c".version 8.3\n.target sm_70".to_owned();
