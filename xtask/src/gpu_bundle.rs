@@ -1,8 +1,75 @@
-//! `cargo xtask gpu-bundle`.
+//! `cargo xtask gpu-bundle`: prebuilt checks and benchmarks, to carry to a machine with a GPU.
+
+use crate::{dist, shell, sim};
+use anyhow::{Context, Result, ensure};
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+const LARGEST: u64 = 40 << 20;
 
 #[derive(clap::Args)]
-pub(crate) struct Args {}
+pub(crate) struct Args {
+    /// Then run it, at small sizes, on a simulated GPU
+    #[arg(long)]
+    check: bool,
+}
 
-pub(crate) fn run(_: Args) -> anyhow::Result<()> {
-    anyhow::bail!("this chore is not built yet")
+pub(crate) fn run(args: Args) -> Result<()> {
+    if args.check {
+        return check();
+    }
+    eprintln!("built {}; run its run.sh on a machine with a GPU", build()?.display());
+    Ok(())
+}
+
+/// Builds the bundle and runs it under the simulator, so that it cannot rot.
+pub(crate) fn check() -> Result<()> {
+    let mut command = Command::new(build()?.join("run.sh"));
+    command.arg(shell::target_dir().join("gpu-results"));
+    shell::run(command.envs(sim::environment(Some(1), None)?))
+}
+
+fn build() -> Result<PathBuf> {
+    let dist = dist::build()?;
+    let sources = shell::root().join("crates/gpu-check/bundle");
+    let checker = executable(&["build", "--release", "--package", "ferrule-gpu-check"])?;
+    let vectors =
+        executable(&["test", "--no-run", "--package", "ferrule-cuda-sim", "--test", "all"])?;
+    let files = [
+        (sources.join("run.sh"), "run.sh"),
+        (sources.join("ddp.py"), "ddp.py"),
+        (checker, "bin/ferrule-gpu-check"),
+        (vectors, "bin/driver-vectors"),
+        (dist.join("bin/ferrule"), "bin/ferrule"),
+        (dist.join("lib/libnccl.so.2"), "lib/libnccl.so.2"),
+        (dist.join("lib/libnccl-net-socket.so"), "lib/libnccl-net-socket.so"),
+    ];
+
+    let bundle = dist.join("gpu-bundle");
+    if bundle.exists() {
+        fs::remove_dir_all(&bundle)?;
+    }
+    ["bin", "lib"].iter().try_for_each(|folder| fs::create_dir_all(bundle.join(folder)))?;
+    for (source, place) in &files {
+        fs::copy(source, bundle.join(place))
+            .with_context(|| format!("copying {}", source.display()))?;
+    }
+    shell::run(Command::new("strip").arg(bundle.join("bin/driver-vectors")))?;
+    let sizes = files.iter().map(|(_, place)| Ok(fs::metadata(bundle.join(place))?.len()));
+    let bytes = sizes.sum::<Result<u64>>()?;
+    ensure!(bytes < LARGEST, "the bundle has grown to {} MiB", bytes >> 20);
+    Ok(bundle)
+}
+
+/// The program that cargo builds, given `arguments`.
+fn executable(arguments: &[&str]) -> Result<PathBuf> {
+    let mut cargo = shell::cargo();
+    cargo.args(arguments).args(dist::locked()).arg("--message-format=json-render-diagnostics");
+    let messages = shell::output(&mut cargo)?;
+    let mut paths = messages.lines().filter_map(|line| {
+        let message: serde_json::Value = serde_json::from_str(line).ok()?;
+        message["executable"].as_str().map(PathBuf::from)
+    });
+    paths.next_back().with_context(|| format!("{cargo:?} built no program"))
 }

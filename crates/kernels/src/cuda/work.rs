@@ -8,7 +8,7 @@ use crate::host::Scaling;
 use ferrule_base::{DataType, OpKind, Protocol};
 use std::ops::Range;
 
-/// Where a pre-step's factor is.
+/// Where the factor of [`OpKind::PreMulSum`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Factor {
     /// In the [`Scaling`].
@@ -33,8 +33,10 @@ impl Task {
         (self.data, self.op) = (data as u8, if sums { OpKind::Sum } else { op } as u8);
         (self.scaling, self.scalar) = match (scaling, factor) {
             (Scaling::None, _) => (0, 0),
-            (Scaling::Pre(bits), Factor::Given) => (PRE, bits),
-            (Scaling::Pre(_), Factor::At(address)) => (PRE_INDIRECT, address),
+            (Scaling::Pre(_), Factor::At(address)) if op == OpKind::PreMulSum => {
+                (PRE_INDIRECT, address)
+            }
+            (Scaling::Pre(bits), _) => (PRE, bits),
             (Scaling::Post(ranks), _) => (POST, ranks.into()),
         };
     }

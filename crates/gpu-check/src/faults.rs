@@ -1,0 +1,136 @@
+//! Checks of how communicators fail and end.
+
+use crate::crew::{Crew, Kit, until};
+use anyhow::{Context, Result, ensure};
+use ferrule::raw::{Handle, Kind, Request};
+use ferrule_base::{Collective, DataType, ErrorKind};
+use std::time::Duration;
+
+pub(crate) fn memory(crew: &Crew) -> Result<()> {
+    let limit = if crew.size == 1 { 0 } else { 32 << 20 };
+    let mut free = Vec::new();
+    for _ in 0..6 {
+        let round = crew.with(&[])?;
+        round.submit(|kit| vec![kit.all_reduce(&kit.input, &kit.output, crew.bytes / 4)])?;
+        round.wait()?;
+        for handle in &round.handles {
+            let bytes = handle.properties()?.gpu_bytes;
+            ensure!(bytes <= limit, "a communicator holds {bytes} bytes of a GPU");
+        }
+        free.push(crew.kits[0].context.memory()?.0);
+        crew.barrier()?;
+        round.destroy();
+        crew.barrier()?;
+    }
+    let held = crew.handles[0].properties()?.gpu_bytes as usize;
+    ensure!(free[5] + held >= free[1], "free device memory keeps falling: {free:?}");
+    Ok(())
+}
+
+/// A sum that all ranks but the last make.
+fn without_the_last(crew: &Crew) -> impl Fn(&Kit) -> Vec<Request> {
+    |kit| {
+        Vec::from_iter(
+            (kit.rank + 1 < crew.size).then(|| kit.all_reduce(&kit.input, &kit.output, 1000)),
+        )
+    }
+}
+
+fn is_held(kit: &Kit) -> Result<()> {
+    std::thread::sleep(Duration::from_millis(100));
+    ensure!(!kit.stream.is_idle()?, "rank {}'s stream went on without the result", kit.rank);
+    Ok(())
+}
+
+/// Aborts `broken`, after which the GPUs must be fit for `sound`.
+fn recover(broken: &Crew, sound: &Crew) -> Result<()> {
+    broken.abort();
+    sound.wait().context("an abort must free the stream")?;
+    sound.barrier()
+}
+
+fn fails(handle: &Handle, kind: ErrorKind, words: &[&str]) -> Result<()> {
+    until("the communicator reports an error", || Ok(handle.status().is_err()))?;
+    let error = handle.status().err().context("the error has gone")?;
+    let text = error.to_string();
+    ensure!(error.kind() == kind, "expected {kind:?}, not {:?}: {text}", error.kind());
+    ensure!(words.iter().all(|word| text.contains(word)), "expected {words:?} in: {text}");
+    Ok(())
+}
+
+pub(crate) fn abort(crew: &Crew) -> Result<()> {
+    for protocol in ["LL", "Simple"] {
+        let stuck = crew.with(&[("NCCL_PROTO", protocol)])?;
+        // More than one, so that abort also meets a kernel that has not begun.
+        (0..2).try_for_each(|_| stuck.submit(without_the_last(crew)))?;
+        // Rank 0 gives up first, so no other's abort can be what holds or frees it.
+        if crew.kits[0].rank == 0 {
+            is_held(&crew.kits[0])?;
+        } else {
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        recover(&stuck, crew)?;
+    }
+    Ok(())
+}
+
+pub(crate) fn mismatch(crew: &Crew) -> Result<()> {
+    let check = |odd: &dyn Fn(&Kit) -> Request, words: &[&str], held: bool| {
+        let confused = crew.with(&[])?;
+        confused.submit(|kit| {
+            vec![if kit.rank == 1 {
+                odd(kit)
+            } else {
+                kit.all_reduce(&kit.input, &kit.output, 100)
+            }]
+        })?;
+        confused
+            .handles
+            .iter()
+            .try_for_each(|handle| fails(handle, ErrorKind::InvalidUsage, words))?;
+        if held {
+            crew.kits.iter().try_for_each(is_held)?;
+        }
+        recover(&confused, crew)
+    };
+    let longer = |kit: &Kit| kit.all_reduce(&kit.input, &kit.output, 101);
+    check(
+        &longer,
+        &["AllReduce(100 x uint32, sum)", "AllReduce(101 x uint32, sum)", "rank 1"],
+        true,
+    )?;
+
+    // Each waits for the other to send first, so no slice ever shows the difference.
+    let confused = crew.with(&[])?;
+    confused.submit(|kit| {
+        let (kind, output) = (Kind::Collective(Collective::Broadcast), kit.output.address());
+        let mut request = kit.request(kind, output, output, 8, DataType::Uint8);
+        request.peer = (kit.rank == 0).into();
+        vec![request]
+    })?;
+    let words = ["Broadcast(8 bytes, root 0)", "Broadcast(8 bytes, root 1)"];
+    confused
+        .handles
+        .iter()
+        .try_for_each(|handle| fails(handle, ErrorKind::InvalidUsage, &words))?;
+    recover(&confused, crew)
+}
+
+pub(crate) fn absence(crew: &Crew) -> Result<()> {
+    let last = crew.size - 1;
+    let name = format!("rank {last}");
+
+    let deserted = crew.with(&[])?;
+    deserted.submit(without_the_last(crew))?;
+    deserted.members().filter(|(kit, _)| kit.rank == last).for_each(|(_, handle)| handle.abort());
+    for (_, handle) in deserted.members().filter(|(kit, _)| kit.rank != last) {
+        fails(handle, ErrorKind::Remote, &[&name])?;
+    }
+    recover(&deserted, crew)?;
+
+    let late = crew.with(&[("NCCL_TIMEOUT", "2"), ("NCCL_ALGO", "OneShot")])?;
+    late.submit(without_the_last(crew))?;
+    let words = ["NCCL_TIMEOUT", &format!("waiting for {name}"), "AllReduce"];
+    late.handles.iter().try_for_each(|handle| fails(handle, ErrorKind::Timeout, &words))?;
+    recover(&late, crew)
+}
