@@ -1,6 +1,8 @@
 #include "model.h"
 
 #include <math.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 /* Values repeat after this many elements, so that large buffers fill and check at memory speed. It
  * is prime: no slip by whole chunks or slices lands on equal values. */
@@ -164,6 +166,9 @@ static unsigned char* allocate(struct trial* t, struct buffer* buffer, int block
   else CHECK(allocation = aligned_alloc(64, total));
   if (t->call.memory >= REGISTERED)
     OK(ncclCommRegister(t->comm, allocation, total, &buffer->registration));
+  /* Faulting in small pages would take most of a large case's time. */
+  if (total > 16 << 20)
+    madvise((void*)((uintptr_t)allocation & -sysconf(_SC_PAGESIZE)), total, MADV_HUGEPAGE);
   buffer->allocation = memset(allocation, POISON, total);
   return buffer->data = buffer->allocation + GUARD + offset;
 }
