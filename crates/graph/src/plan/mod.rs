@@ -256,7 +256,7 @@ pub enum PlanError {
     #[error("the machine has {0} GPUs; plans hold at most {MAX_GPUS} a host")]
     TooManyGpus(usize),
     /// There are other nodes, and no way to them.
-    #[error("the machine has no network port, so it cannot reach other nodes")]
+    #[error("there is no network port by which to reach the other nodes")]
     NoPort,
     /// Some GPUs cannot be put in a row.
     #[error("no {} passes through all GPUs in the group of rank {rank}", pattern.name())]

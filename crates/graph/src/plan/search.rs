@@ -77,11 +77,14 @@ fn nodes(topology: &Topology, options: &Options) -> Result<Vec<Node>, PlanError>
     }
     let groups = topology.groups();
     let networked = options.other_hosts || groups.len() > 1;
-    if networked && topology.nets().is_empty() {
-        return Err(PlanError::NoPort);
-    }
     let distance =
         |net, group: &[usize]| group.iter().map(|&gpu| topology.net_to_gpu(net, gpu).kind).min();
+    let cut_off = |group: &Vec<usize>| {
+        (0..topology.nets().len()).all(|net| distance(net, group) == Some(PathKind::Dis))
+    };
+    if networked && groups.iter().any(cut_off) {
+        return Err(PlanError::NoPort);
+    }
     let all_gpus = Vec::from_iter(0..topology.gpus().len());
     let all_nets = Vec::from_iter((0..topology.nets().len()).filter(|_| networked));
     let nearest: Vec<_> = all_nets.iter().map(|&net| distance(net, &all_gpus)).collect();

@@ -198,10 +198,14 @@ fn pci(object: &Element) -> Result<Pci, Fault> {
 /// The widest link that has this raw rate in GB/s.
 fn link(rate: f64) -> PcieLink {
     let links =
-        [16, 8, 4, 2, 1].map(|lanes| [3, 4, 5, 6, 2, 1].map(|era| PcieLink::new(era, lanes)));
-    // The model's usable rate is three quarters of the raw one.
-    let near = |link: &&PcieLink| (link.bandwidth() / 0.75 / rate - 1.0).abs() < 0.1;
-    links.as_flattened().iter().find(near).copied().unwrap_or_default()
+        [16, 8, 4, 2, 1].map(|lanes| [1, 2, 3, 4, 5, 6].map(|era| PcieLink::new(era, lanes)));
+    let error = |link: &PcieLink| {
+        let (speed, lanes) = (link.speed.unwrap_or(0.0), f64::from(link.width.unwrap_or(0)));
+        let payload = if speed < 8.0 { 8.0 / 10.0 } else { 128.0 / 130.0 };
+        (speed * payload * lanes / 8.0 / rate - 1.0).abs()
+    };
+    let near = links.into_iter().flatten().filter(|link| error(link) < 0.1);
+    near.min_by(|a, b| error(a).total_cmp(&error(b))).unwrap_or_default()
 }
 
 /// Mb/s: the usual port for an RDMA card on such a link.
