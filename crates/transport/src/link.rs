@@ -75,6 +75,13 @@ impl Link {
         dispatch!(self.can_lend(data, bytes), false)
     }
 
+    /// Whether a copy would go into memory that is in this core's cache already. That beats lending
+    /// memory which this rank is going to write, and would first have to fetch back.
+    #[inline]
+    pub fn has_warm_slot(&self) -> bool {
+        matches!(&self.0, Kind::Shm(link) if link.has_spare())
+    }
+
     /// Sends the reserved slice from where it lies.
     ///
     /// # Safety

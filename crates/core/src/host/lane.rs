@@ -276,6 +276,14 @@ impl Lane {
         Some(self.address(at, place, 0, workspace))
     }
 
+    /// Whether the step's result lies in memory that the call writes, and goes to only one peer,
+    /// who sends as much back.
+    fn would_rather_copy(&self, at: &Position<'_>) -> bool {
+        let is_input = matches!(at.sources, [Operand { place: Place::Input, .. }]);
+        let is_exchange = at.program.ports.iter().all(|(_, slices)| slices[IN] == slices[OUT]);
+        (self.task.is_in_place || !is_input) && is_exchange && at.peers(at.sinks).count() == 1
+    }
+
     /// Finds the first piece of each operand, checking that each slice belongs to this call.
     #[inline]
     fn open(
@@ -301,7 +309,8 @@ impl Lane {
             let address = if sink.place == Place::Peer {
                 let port = &mut ports[at.program.ports[sink.index as usize].0 as usize];
                 port.is_lending = loan.is_some_and(|loan| {
-                    port.link.can_lend(ptr::with_exposed_provenance(loan), at.bytes)
+                    !(port.link.has_warm_slot() && self.would_rather_copy(at))
+                        && port.link.can_lend(ptr::with_exposed_provenance(loan), at.bytes)
                 });
                 if port.is_lending {
                     continue;

@@ -5,6 +5,7 @@
 //! buffer, so that their slices go out together.
 
 mod express;
+mod history;
 mod lane;
 mod planner;
 mod ports;
@@ -17,8 +18,9 @@ use ferrule_base::log::{self, Level, Subsystem};
 use ferrule_base::{Fingerprint, Rank};
 use ferrule_graph::CostModel;
 use ferrule_transport::Mailbox;
+use history::History;
 use planner::Planner;
-use ports::Ports;
+use ports::{Ports, disagreement};
 use stage::Stage;
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -63,7 +65,7 @@ pub(crate) struct Engine {
     remaining: Option<usize>,
     wave: Stage,
     transfers: Stage,
-    collectives_started: u64,
+    history: History,
 }
 
 impl Engine {
@@ -76,7 +78,7 @@ impl Engine {
             remaining: None,
             wave: Stage::default(),
             transfers: Stage::default(),
-            collectives_started: 0,
+            history: History::default(),
         })
     }
 
@@ -116,8 +118,7 @@ impl Engine {
         if !is_near || log::enabled(Level::Info, Subsystem::Coll) {
             return Ok(Attempt::Unsuited);
         }
-        let sequence = self.collectives_started;
-        self.collectives_started += 1;
+        let sequence = self.history.record(&call.signature);
         let fingerprint = Fingerprint::new(&call.signature, sequence);
         // SAFETY: the caller's promise.
         match unsafe { express::run(call, fingerprint, plan, program, ports, spins) } {
@@ -181,8 +182,8 @@ impl Engine {
                 {
                     break;
                 }
-                self.wave.add(call, self.collectives_started, &mut self.planner, &mut self.ports);
-                self.collectives_started += 1;
+                let sequence = self.history.record(&call.signature);
+                self.wave.add(call, sequence, &mut self.planner, &mut self.ports);
                 started += 1;
             }
             taken += 1;
@@ -198,6 +199,14 @@ impl Engine {
         waits.sort_by_key(|wait| wait.peer);
         waits.dedup_by_key(|wait| wait.peer);
         Ok(waits)
+    }
+
+    /// An error if `peer` is in the collective `theirs`, and we gave that number to another call.
+    pub(crate) fn compare(&self, peer: Rank, theirs: Fingerprint) -> Result<()> {
+        match self.history.counterpart(theirs) {
+            Some(ours) if ours != theirs => Err(disagreement(self.mailbox(), ours, peer, theirs)),
+            _ => Ok(()),
+        }
     }
 
     /// Drops all links and their memory; they are made again on first use. No work is running.

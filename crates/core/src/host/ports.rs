@@ -76,18 +76,28 @@ impl Ports {
     /// Puts a fault of port `number` in words.
     #[cold]
     pub(super) fn blame(&self, number: u32, call: Fingerprint, fault: Fault) -> Error {
-        let peer = self.mailbox().describe(self.all[number as usize].peer);
+        let rank = self.all[number as usize].peer;
+        let peer = self.mailbox().describe(rank);
         match fault {
             Fault::Link(error) => Error::from(error).context(format_args!("in {call} with {peer}")),
             Fault::Mismatch(theirs) if theirs == call => Error::usage(format_args!(
                 "{peer} cuts {call} into other slices: all ranks must give a call the same config"
             )),
-            Fault::Mismatch(theirs) => Error::usage(format_args!(
-                "ranks disagree: rank {} called {call}, but {peer} called {theirs}",
-                self.mailbox().rank()
-            )),
+            Fault::Mismatch(theirs) => disagreement(self.mailbox(), call, rank, theirs),
         }
     }
+}
+
+pub(super) fn disagreement(
+    mailbox: &Mailbox,
+    ours: Fingerprint,
+    peer: Rank,
+    theirs: Fingerprint,
+) -> Error {
+    let (rank, peer) = (mailbox.rank(), mailbox.describe(peer));
+    Error::usage(format_args!(
+        "ranks disagree: rank {rank} called {ours}, but {peer} called {theirs}"
+    ))
 }
 
 /// A fault comes with the number of its port.

@@ -1,12 +1,16 @@
 //! The watchdog: why work is stuck, and when to say so or give up.
 
 use super::{Engine, RankState};
+use crate::host::{self, Wait};
 use crate::{Error, Result};
-use ferrule_base::{ErrorKind, Rank, warn};
+use ferrule_base::{ErrorKind, Fingerprint, Rank, warn};
+use ferrule_transport::{Mailbox, Tag};
 use std::time::{Duration, Instant};
 
 /// The first warning; each further one comes after twice as long.
 const FIRST_WARNING: Duration = Duration::from_secs(60);
+/// How often a stuck rank tells those that it waits for which call it is in.
+const NOTE_INTERVAL: Duration = Duration::from_millis(500);
 const INIT_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// What is known of the present lack of progress.
@@ -14,6 +18,7 @@ const INIT_TIMEOUT: Duration = Duration::from_secs(1800);
 pub(super) struct Stall {
     since: Option<Instant>,
     warnings: u32,
+    notes: u32,
     /// An awaited peer that has gone, and when that was first seen.
     gone: Option<(Rank, Instant)>,
 }
@@ -36,7 +41,9 @@ impl Stall {
             (limit, _) => limit.filter(|limit| !limit.is_zero()),
         };
         if let Engine::Host(engine) = engine {
-            self.look_for_the_gone(engine, now)?;
+            let waits = engine.waits()?;
+            self.compare_notes(engine, &waits, waited)?;
+            self.look_for_the_gone(engine.mailbox(), &waits, now)?;
         }
         let seconds = waited.as_secs_f32();
         if limit.is_some_and(|limit| waited >= limit) {
@@ -53,12 +60,33 @@ impl Stall {
         Ok(())
     }
 
+    /// Ranks that disagree on a call may choose different algorithms, and then never read a slice of
+    /// each other's. They do end up waiting for each other, so that is when they compare calls.
+    fn compare_notes(
+        &mut self,
+        engine: &host::Engine,
+        waits: &[Wait],
+        waited: Duration,
+    ) -> Result<()> {
+        let mailbox = engine.mailbox();
+        if waited >= NOTE_INTERVAL * (self.notes + 1) {
+            self.notes += 1;
+            for wait in waits {
+                let note = (mailbox.rank().0, wait.call.bytes, wait.call.call);
+                mailbox.send_value(wait.peer, Tag::Stuck, &note, Vec::new());
+            }
+        }
+        while let Some(letter) = mailbox.try_receive_any(Tag::Stuck) {
+            let (peer, bytes, call) = letter.value()?;
+            engine.compare(Rank(peer), Fingerprint { bytes, call })?;
+        }
+        Ok(())
+    }
+
     /// A peer that has done its part may leave, so its absence is an error only if we still wait
     /// for it after another poll, and after its last slices have had time to arrive.
-    fn look_for_the_gone(&mut self, engine: &mut crate::host::Engine, now: Instant) -> Result<()> {
-        let waits = engine.waits()?;
-        let mut absent =
-            waits.iter().filter_map(|wait| Some((wait, engine.mailbox().absence(wait.peer)?)));
+    fn look_for_the_gone(&mut self, mailbox: &Mailbox, waits: &[Wait], now: Instant) -> Result<()> {
+        let mut absent = waits.iter().filter_map(|wait| Some((wait, mailbox.absence(wait.peer)?)));
         self.gone = match (absent.next(), self.gone) {
             (None, _) => None,
             (Some((wait, absence)), Some((peer, seen))) if peer == wait.peer => {

@@ -31,7 +31,7 @@ pub(super) struct ProtocolTuning {
 
 pub(super) const HOST: Tuning = Tuning {
     call: 0.03,
-    memory_rate: 50.0,
+    memory_rate: 120.0,
     memory_slice: 0.03,
     network_slice: 5.0,
     channel: 0.02,

@@ -68,6 +68,11 @@ impl ShmLink {
         bytes >= LEAST_LOAN && self.loans.locate(data, bytes).is_some()
     }
 
+    #[inline]
+    pub(crate) fn has_spare(&self) -> bool {
+        self.spares.next().is_some()
+    }
+
     pub(crate) fn lend(&mut self, fingerprint: Fingerprint, data: *const u8, bytes: usize) {
         let loan = self.loans.locate(data, bytes).expect("can_lend has agreed");
         self.writer.lend(fingerprint, bytes, loan, self.reader.released());
