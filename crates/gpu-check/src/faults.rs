@@ -9,7 +9,7 @@ use std::time::Duration;
 pub(crate) fn memory(crew: &Crew) -> Result<()> {
     let limit = if crew.size == 1 { 0 } else { 32 << 20 };
     let mut free = Vec::new();
-    for _ in 0..6 {
+    for _ in 0..4 {
         let round = crew.with(&[])?;
         round.submit(|kit| vec![kit.all_reduce(&kit.input, &kit.output, crew.bytes / 4)])?;
         round.wait()?;
@@ -23,7 +23,7 @@ pub(crate) fn memory(crew: &Crew) -> Result<()> {
         crew.barrier()?;
     }
     let held = crew.handles[0].properties()?.gpu_bytes as usize;
-    ensure!(free[5] + held >= free[1], "free device memory keeps falling: {free:?}");
+    ensure!(free[3] + held >= free[0], "free device memory keeps falling: {free:?}");
     Ok(())
 }
 

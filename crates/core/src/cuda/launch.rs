@@ -1,7 +1,8 @@
 //! Putting a group's calls on their streams.
 //!
 //! Each communicator gets one kernel. Ranks of it that share a context and a group share that
-//! kernel, since two kernels are never promised to run together.
+//! kernel, since two kernels are never promised to run together. Channels do not wait for each
+//! other, so a collective that depends on an earlier one of its group starts a further kernel.
 
 use super::engine::{Engine, Parts};
 use crate::call::{Call, Route};
@@ -10,9 +11,13 @@ use ferrule_base::OpKind;
 use ferrule_cuda::{Capture, Context, StreamHandle};
 use ferrule_kernels::cuda::{MAX_QUEUES, WorkList};
 use std::cell::RefCell;
+use std::ops::Range;
 
 /// Enough for one to each word of a task, and a warp to spare.
 const LEAST_THREADS: u32 = 64;
+
+/// The most collectives in one kernel, which bounds the search for those that depend on each other.
+const WAVE: usize = 256;
 
 thread_local! {
     /// Kept for their memory.
@@ -69,11 +74,30 @@ fn capture_of(context: &Context, calls: &[Call]) -> Result<Option<Capture>> {
     Ok(capture)
 }
 
+fn collectives(calls: &[Call]) -> impl Iterator<Item = &Call> + Clone {
+    calls.iter().filter(|call| call.route == Route::Collective)
+}
+
+/// The number of the first collective, if any, that cannot run with all those from `start` on.
+fn wave_end(calls: &[Call], start: usize) -> Option<usize> {
+    let wave = collectives(calls).skip(start);
+    let ends = |(count, call): (usize, &Call)| {
+        count == WAVE || wave.clone().take(count).any(|earlier| earlier.conflicts_with(call))
+    };
+    wave.clone().enumerate().position(ends).map(|count| start + count)
+}
+
 impl Scratch {
     unsafe fn launch_all(&mut self, work: &mut [(&mut Engine, &[Call])]) -> Result<()> {
         self.waiting.clear();
         for (place, (engine, calls)) in work.iter().enumerate() {
             self.waiting.push((place, capture_of(&engine.parts.launcher.context, calls)?));
+        }
+        // Planning may allocate, which must not come between the kernels of two ranks.
+        if work.len() > 1 {
+            for (engine, calls) in work.iter_mut() {
+                calls.iter().try_for_each(|call| engine.parts.planner.prepare(call))?;
+            }
         }
         while let Some(&(first, capture)) = self.waiting.first() {
             let kind = |&(place, capture): &(usize, Option<Capture>)| {
@@ -85,7 +109,7 @@ impl Scratch {
             let alike = self.waiting.extract_if(.., |rank| kind(rank) == together);
             self.seats.extend(alike.map(|(place, _)| place));
             // SAFETY: the caller's promise.
-            let launched = together.1.enter(|| Ok(unsafe { self.launch_one(work, capture) }));
+            let launched = together.1.enter(|| Ok(unsafe { self.launch_seats(work, capture) }));
             if let Err(error) = launched.unwrap_or_else(|error| Err(error.into())) {
                 // Peers will wait for what was not launched, so these ranks cannot go on.
                 let left = self.waiting.iter().map(|(place, _)| place).chain(&self.seats);
@@ -96,9 +120,34 @@ impl Scratch {
         Ok(())
     }
 
-    unsafe fn launch_one(
+    unsafe fn launch_seats(
         &mut self,
         work: &mut [(&mut Engine, &[Call])],
+        capture: Option<Capture>,
+    ) -> Result<()> {
+        let context = work[self.seats[0]].0.parts.launcher.context;
+        for call in self.seats.iter().flat_map(|&place| work[place].1) {
+            if call.stream.launch_event != 0 {
+                // SAFETY: the caller vouches for the event.
+                unsafe { context.record(call.stream.launch_event, stream_of(call)) }?;
+            }
+        }
+        let mut start = 0;
+        while start < usize::MAX {
+            let ends = self.seats.iter().filter_map(|&place| wave_end(work[place].1, start));
+            let end = ends.min().unwrap_or(usize::MAX);
+            // SAFETY: the caller's promise.
+            unsafe { self.launch_wave(work, start..end, capture) }?;
+            start = end;
+        }
+        Ok(())
+    }
+
+    /// Launches the collectives numbered `wave`; with the first of them, all sends and receives.
+    unsafe fn launch_wave(
+        &mut self,
+        work: &mut [(&mut Engine, &[Call])],
+        wave: Range<usize>,
         capture: Option<Capture>,
     ) -> Result<()> {
         let Self { list, streams, seats, .. } = self;
@@ -107,7 +156,9 @@ impl Scratch {
         let mut threads = LEAST_THREADS;
         for (seat, &place) in (0..).zip(&*seats) {
             let (engine, calls) = &mut work[place];
-            for call in *calls {
+            let transfers =
+                calls.iter().filter(|call| wave.start == 0 && call.route != Route::Collective);
+            for call in collectives(calls).take(wave.end).skip(wave.start).chain(transfers) {
                 // SAFETY: the caller's promise.
                 if !unsafe { copy_alone(engine, call) }? {
                     threads = threads.max(engine.parts.planner.add(call, seat, list)?);
@@ -115,13 +166,6 @@ impl Scratch {
                         streams.push(stream_of(call));
                     }
                 }
-            }
-        }
-        let context = work[seats[0]].0.parts.launcher.context;
-        for call in seats.iter().flat_map(|&place| work[place].1) {
-            if call.stream.launch_event != 0 {
-                // SAFETY: the caller vouches for the event.
-                unsafe { context.record(call.stream.launch_event, stream_of(call)) }?;
             }
         }
         let Some((&main, others)) = streams.split_first() else { return Ok(()) };

@@ -2,10 +2,10 @@
 
 use crate::Result;
 use crate::call::{Call, Route};
-use crate::raw::Scalar;
+use crate::raw::{Scalar, Tuning};
 use ferrule_base::step::Schedule;
 use ferrule_base::{Algorithm, Channel, Collective, Fingerprint, Rank, Signature, info};
-use ferrule_graph::{Choice, CostModel, Layout, geometry};
+use ferrule_graph::{Choice, CostModel, Layout, Machine, geometry};
 use ferrule_kernels::cuda::{Factor, Reach, Surroundings, Task, WorkList, assemble};
 use ferrule_kernels::host::Scaling;
 use ferrule_transport::gpu::{Connections, Sizes};
@@ -58,43 +58,53 @@ pub(super) struct Planner {
     channels: HashMap<u32, (u64, u64)>,
     /// By signature, and for sends and receives by role.
     parts: HashMap<(Signature, Option<Role>), Vec<Part>>,
+    /// Those of the latest call that had choices of its own.
+    tuned: Vec<Part>,
 }
 
 impl Planner {
     /// `status` is the address of the rank's `Status`.
     pub(super) fn new(plan: Plan, connections: Connections, status: u64) -> Self {
-        let (programs, channels, parts) = Default::default();
-        Self { plan, connections, status, programs, channels, parts }
+        let (programs, channels, parts, tuned) = Default::default();
+        Self { plan, connections, status, programs, channels, parts, tuned }
     }
 
-    /// Adds `call` to `list`, as the launch's rank number `seat`. Gives the threads that it wants.
-    pub(super) fn add(&mut self, call: &Call, seat: u32, list: &mut WorkList) -> Result<u32> {
+    /// Makes all the programs and connections that `call` needs.
+    pub(super) fn prepare(&mut self, call: &Call) -> Result<()> {
+        self.parts_of(call).map(drop)
+    }
+
+    fn parts_of(&mut self, call: &Call) -> Result<&[Part]> {
         let role = match call.route {
             Route::Collective => None,
             Route::Send(peer) => Some(Role::Send(peer)),
             Route::Receive(peer) => Some(Role::Receive(peer)),
             Route::Copy => Some(Role::Copy),
         };
-        let (key, machine) = ((call.signature, role), *self.plan.model.machine());
-        let tuned;
-        let parts = if call.tuning != Default::default() {
-            tuned = self.cut(call, role)?;
-            &tuned
-        } else if let Some(parts) = self.parts.get(&key) {
-            parts
-        } else {
+        let key = (call.signature, role);
+        if call.tuning != Tuning::default() {
+            self.tuned = self.cut(call, role)?;
+            return Ok(&self.tuned);
+        }
+        if !self.parts.contains_key(&key) {
             if self.parts.len() == REMEMBERED {
                 self.parts.clear();
             }
             let parts = self.cut(call, role)?;
-            self.parts.entry(key).or_insert(parts)
-        };
+            self.parts.insert(key, parts);
+        }
+        Ok(&self.parts[&key])
+    }
 
+    /// Adds `call` to `list`, as the launch's rank number `seat`. Gives the threads that it wants.
+    pub(super) fn add(&mut self, call: &Call, seat: u32, list: &mut WorkList) -> Result<u32> {
+        let Machine { ranks, deterministic, .. } = *self.plan.model.machine();
+        let parts = self.parts_of(call)?;
         let (bits, factor) = match call.scalar {
             Scalar::Bits(bits) => (bits, Factor::Given),
             Scalar::At(address) => (0, Factor::At(address as u64)),
         };
-        let scale = if machine.deterministic { Scaling::deterministic } else { Scaling::new };
+        let scale = if deterministic { Scaling::deterministic } else { Scaling::new };
         // Each block of an all-to-all in place is overwritten while its peer may still be reading.
         let swaps = call.signature.collective == Collective::AllToAll && call.is_in_place();
         for &Part { mut task, block, queue, .. } in parts {
@@ -104,7 +114,7 @@ impl Planner {
                 task.reach = [Reach::NONE; 2];
             }
             if let Some((data, op)) = call.signature.reduction {
-                task.set_reduction(data, op, scale(data, op, bits, machine.ranks), factor);
+                task.set_reduction(data, op, scale(data, op, bits, ranks), factor);
             }
             list.push(seat, block, queue, task);
         }
@@ -176,7 +186,7 @@ impl Planner {
         task.fingerprint = Fingerprint::new(signature, 0);
         task.reach = [Reach::CONTEXT; 2];
         task.set_protocol(choice.protocol);
-        // A thread for each 16 bytes of a chunk, and one for each operand.
+        // A thread for each 16 bytes of a chunk, with LL128's eighth to spare; one for each operand.
         let threads = (task.geometry.chunk / 14) as u32;
         Ok(Part { task, block: channel, queue: 0, threads: threads.max(width) })
     }

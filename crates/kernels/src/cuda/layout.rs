@@ -50,8 +50,6 @@ impl Reach {
     pub const NONE: Self = Self(0);
     /// Readable by kernels of the same context, as every buffer of a call is.
     pub const CONTEXT: Self = Self(1);
-    /// Readable at the same address by the process's GPUs that have a P2P connection to this one.
-    pub const PROCESS: Self = Self(2);
 }
 
 /// One call's part on one channel.

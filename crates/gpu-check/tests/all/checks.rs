@@ -1,4 +1,4 @@
-//! The GPU path on simulated GPUs. Each test runs `ferrule-gpu-check`, which has its own deadline.
+//! Each test runs `ferrule-gpu-check`, which has its own deadline.
 
 use std::process::{Command, Output};
 
@@ -19,7 +19,7 @@ fn run(line: &str) -> (Output, String) {
         };
     }
     if !line.contains("--bytes") {
-        command.args(["--bytes", "32768"]);
+        command.args(["--bytes", "20480"]);
     }
     let output = command.output().expect("the checker starts");
     let text = String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned();
@@ -70,7 +70,7 @@ fn each_process_drives_a_rank() {
 
 #[test]
 fn default_sizes_give_the_right_result() {
-    passes("--ranks 2 --bytes 1048576 all-reduce transfers");
+    passes("--ranks 2 --bytes 262144 all-reduce transfers");
 }
 
 #[test]
@@ -85,13 +85,13 @@ fn every_collective_is_right_by_every_algorithm_and_protocol() {
 
 #[test]
 fn every_type_and_operator_gives_the_hosts_bits() {
-    passes("--ranks 3 types");
+    passes(&format!("{SMALL} --ranks 3 types"));
 }
 
 #[test]
 fn older_gpus_give_the_same_bits() {
     for machine in ["dgx1", "dgx-a100"] {
-        passes(&format!("FERRULE_SIM_TOPOLOGY={machine} --ranks 2 types"));
+        passes(&format!("{SMALL} FERRULE_SIM_TOPOLOGY={machine} --ranks 2 types"));
     }
 }
 

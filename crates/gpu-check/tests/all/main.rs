@@ -1,0 +1,7 @@
+//! The GPU path, on simulated GPUs.
+
+mod checks;
+#[allow(unused_imports, reason = "it also serves the host ranks' tests")]
+#[path = "../../../core/tests/all/program/mod.rs"]
+mod program;
+mod random;
