@@ -386,3 +386,6 @@ impl Reader {
             || self.fifo.shared().control.loan.fetch_and(!READING, AcqRel) & WITHDRAWN == 0
     }
 }
+
+#[cfg(test)]
+mod tests;
