@@ -79,6 +79,9 @@ impl Ports {
         let rank = self.all[number as usize].peer;
         let peer = self.mailbox().describe(rank);
         match fault {
+            Fault::Link(error) if error.to_string().starts_with(&peer) => {
+                Error::from(error).context(format_args!("in {call}"))
+            }
             Fault::Link(error) => Error::from(error).context(format_args!("in {call} with {peer}")),
             Fault::Mismatch(theirs) if theirs == call => Error::usage(format_args!(
                 "{peer} cuts {call} into other slices: all ranks must give a call the same config"
