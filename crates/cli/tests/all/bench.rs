@@ -67,6 +67,31 @@ fn the_table_has_the_columns_of_nccl_tests() {
     assert!(table.contains("# Avg bus bandwidth") && !table.contains("OK"), "{table}");
 }
 
+/// The command, on two simulated GPUs.
+fn on_gpus(arguments: &str) -> Command {
+    let mut command = ferrule(arguments);
+    command.envs(ferrule_cuda_sim::environment().unwrap());
+    command.env("FERRULE_SIM_GPUS", "2").env_remove("FERRULE_DEVICE");
+    command
+}
+
+#[test]
+fn there_is_a_rank_for_each_gpu_and_its_memory_is_printed() {
+    let table = run(&mut on_gpus("bench --collective all -b 1K -e 1K -n 1 -w 0")).text();
+    for words in ["ranks: 2 (cuda)", "on device 1 [", ": 0 OK", "# GPU memory held"] {
+        assert!(table.contains(words), "{table}");
+    }
+}
+
+#[test]
+fn ranks_may_share_a_gpu() {
+    let arguments = "bench -g 3 --mem-alloc -d bfloat16 -o avg,mulsum -b 9K -e 9K -n 1 -w 0 --json";
+    let report = run(&mut on_gpus(arguments)).json();
+    assert_eq!([0, 1, 2].map(|rank| &report["ranks"][rank]["gpu"]["device"]), [0, 0, 1]);
+    assert!(report["wrong"] == 0 && report["gpu_bytes"].as_u64() > Some(0), "{report}");
+    assert!(rows(&report)[0]["in_place"]["time_us"].as_f64() > Some(0.0), "{report}");
+}
+
 #[test]
 fn a_network_that_flips_a_bit_fails_the_run() {
     let plugin = folder("damaging").join("libnccl-net-damaging.so");
