@@ -33,6 +33,16 @@ pub(super) fn report(Study { title, topology, machine, .. }: &Study, outcome: &O
         }
     }
 
+    let relayed = |(channels, pattern): (&Channels, Pattern)| {
+        let mut hops = channels.list.iter().flat_map(|channel| channel.hops(topology, pattern));
+        hops.any(|hop| hop.path.relay.is_some())
+    };
+    if nodes.iter().flat_map(|node| Pattern::ALL.map(|one| (node.channels(one), one))).any(relayed)
+    {
+        lines.push(String::new());
+        lines.push("Some hops are relayed by a GPU, which Ferrule's communicators do not do; see --no-relay.".into());
+    }
+
     let reached = nodes[0].rings.bandwidth();
     lines.push(String::new());
     lines.extend(describe_bound(topology, &outcome.bound, reached).lines().map(String::from));

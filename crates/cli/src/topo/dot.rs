@@ -40,7 +40,8 @@ pub(crate) fn draw(Study { title, topology, .. }: &Study, plan: Option<&HostPlan
         }
         let arrow = if back == Some(link.bandwidth) { "" } else { " dir=forward" };
         let tree = matches!(link.kind, LinkKind::Pcie | LinkKind::Network) && link.from < link.to;
-        let fabric = topology.device(link.to).kind == DeviceKind::NvSwitch;
+        // Stepping GPUs down along their NVLinks keeps those links from piling up in one row.
+        let fabric = link.kind == LinkKind::NvLink;
         lines.push(format!(
             "d{} -> d{} [label=\"{}\" color=\"{}\" constraint={}{arrow}]",
             link.from.0,

@@ -23,6 +23,9 @@ pub(crate) struct Source {
     /// Narrow the PCIe link above gpuN, netN or a bus id, as in gpu3=4; may be repeated
     #[arg(long, value_name = "DEVICE=LANES")]
     narrow_pcie: Vec<String>,
+    /// Let no GPU forward for another (NVB and PXN), as in Ferrule's own communicators
+    #[arg(long)]
+    no_relay: bool,
 }
 
 /// A machine as asked for.
@@ -47,7 +50,7 @@ impl Source {
                 .and_then(|ranks| Ok(machine.keep_gpus(&ranks).and(healthy.keep_gpus(&ranks))?));
             keep.with_context(|| format!("--gpus {list}"))?;
         }
-        let rules = rules(&settings)?;
+        let rules = rules(&settings, !self.no_relay)?;
         Ok(Study {
             title: machine.name.clone().filter(|name| !name.trim().is_empty()).unwrap_or(title),
             topology: Topology::new(&machine, &rules),
@@ -97,13 +100,13 @@ impl Source {
     }
 }
 
-fn rules(settings: &Settings) -> anyhow::Result<Rules> {
+fn rules(settings: &Settings, relay: bool) -> anyhow::Result<Rules> {
     let level = |text: &Option<String>| text.as_deref().map(PathKind::from_level).transpose();
     let mut rules = Rules::default();
     rules.p2p_level =
         if settings.p2p_disable { Some(PathKind::Loc) } else { level(&settings.p2p_level)? };
     rules.gdr_level = level(&settings.gdr_level)?;
-    rules.pxn = !settings.pxn_disable;
+    (rules.nvb, rules.pxn) = (relay, relay && !settings.pxn_disable);
     Ok(rules)
 }
 

@@ -113,6 +113,15 @@ fn predictions_rise_toward_the_rings_bandwidth_and_obey_settings() {
 }
 
 #[test]
+fn a_plan_that_relays_says_so_and_can_be_had_without() {
+    let text = |arguments| run(&mut ferrule(arguments)).text();
+    let relayed = text("plan dgx1 --gpus 0,1,4");
+    assert!(relayed.contains("-NVB→") && relayed.contains("--no-relay"), "{relayed}");
+    let plain = text("plan dgx1 --gpus 0,1,4 --no-relay");
+    assert!(!plain.contains("NVB") && !plain.contains("--no-relay"), "{plain}");
+}
+
+#[test]
 fn a_graph_file_replaces_the_search() {
     let file = folder("graph").join("graph.xml");
     fs::write(&file, run(&mut ferrule("plan dgx1 --fail-link 2-3 --xml")).text()).unwrap();
