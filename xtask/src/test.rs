@@ -4,8 +4,8 @@ mod install;
 mod rows;
 
 use crate::dist::{self, locked};
-use crate::ptx;
 use crate::shell::{self, cargo};
+use crate::{gpu_bundle, ptx};
 use anyhow::{Context, Result};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -59,6 +59,7 @@ fn full(stages: &mut Stages, slow: bool) -> Result<()> {
     };
     stages.run("build tests", || shell::run(tests().arg("--no-run")))?;
     stages.run("tests", || shell::run(&mut tests()))?;
+    stages.run("GPU bundle, simulated", gpu_bundle::check)?;
     if slow {
         stages.run("slow tests", || shell::run(tests().args(["--tests", "--", "--ignored"])))?;
     }
