@@ -222,8 +222,8 @@ struct Candidate {
 /// Relays, host bridges and far ports cost more on hardware than their links' rates show, so they
 /// are not used just to add a little. A level counts if it allows a wider channel than every better
 /// one does, or if its ports are no farther than GPUs already are from each other. Relays and PCIe
-/// switches also count if they add a fifth, or help to fill the ports. Sending through another GPU's
-/// port (PXN) is as good as through one's own.
+/// switches also count if they add more than a quarter, or help to fill the ports. Sending through
+/// another GPU's port (PXN) is as good as through one's own.
 fn candidates(problem: &Problem, cross_nic: bool) -> Vec<Candidate> {
     let distinct = |kinds: &mut dyn Iterator<Item = PathKind>| {
         let kinds = std::collections::BTreeSet::from_iter(kinds);
@@ -240,20 +240,12 @@ fn candidates(problem: &Problem, cross_nic: bool) -> Vec<Candidate> {
             let better = candidates.iter().filter(|known| known.level.inside <= inside);
             let to_pass = better.map(|known| known.widest.width).fold(0.0, f64::max);
             let known = |same: &dyn Fn(Level) -> bool| candidates.iter().any(|one| same(one.level));
-            let ring = problem.pattern == Pattern::Ring;
+            let (ring, near) = (problem.pattern == Pattern::Ring, inside <= PathKind::Pxb);
+            let detour = if problem.ports() == 0 { 1.25 * (1.0 + TOLERANCE) } else { 1.0 };
             let margin = match () {
                 () if widest.width > to_pass * (1.0 + TOLERANCE) => 1.0,
                 () if ring && between <= inside && known(&|level| level.inside == inside) => 1.0,
-                () if ring
-                    && inside <= PathKind::Pxb
-                    && known(&|level| level.between == between) =>
-                {
-                    if problem.ports() == 0 {
-                        1.2
-                    } else {
-                        1.0
-                    }
-                }
+                () if ring && near && known(&|level| level.between == between) => detour,
                 () => continue,
             };
             candidates.push(Candidate { level, widest, margin });
