@@ -2,6 +2,7 @@
 
 mod bench;
 mod env;
+mod planned;
 mod topo;
 
 use std::io::Read;

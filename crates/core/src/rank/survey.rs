@@ -118,9 +118,14 @@ impl Survey {
         self.reports.iter().all(|report| report.all_nvlink)
     }
 
-    /// The network device by which `channel` leaves `rank`'s node.
+    /// The network device that `rank` uses on `channel`. A ring may enter a node by one port and
+    /// leave by another, each beside its own GPU.
     pub(crate) fn net_device(&self, channel: Channel, rank: Rank) -> usize {
-        self.job.ports(Pattern::Ring, channel, rank).map_or(0, |ports| ports.exit as usize)
+        let Some(ports) = self.job.ports(Pattern::Ring, channel, rank) else { return 0 };
+        let ring = &self.job.rings.orders[channel.index() % self.job.rings.orders.len()];
+        let next = ring.iter().cycle().skip_while(|&&other| other != rank).nth(1);
+        let leaves = next.is_some_and(|&next| self.uses_network(rank, next));
+        (if leaves { ports.exit } else { ports.entry }) as usize
     }
 }
 
