@@ -3,7 +3,7 @@
 use ferrule::raw::Status;
 use ferrule::{Error, ErrorKind, Result};
 use ferrule_transport::process::{PerProcess, lock};
-use std::cell::RefCell;
+use ferrule_transport::thread_state;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -17,9 +17,7 @@ pub(crate) const IN_PROGRESS: Code = 7;
 /// For threads that have had no error of their own, such as a watchdog.
 static LAST_IN_PROCESS: PerProcess<Mutex<Option<Error>>> = PerProcess::new();
 
-thread_local! {
-    static LAST_IN_THREAD: RefCell<Option<Error>> = const { RefCell::new(None) };
-}
+thread_state!(fn with_last_in_thread: Option<Error>);
 
 /// Defines functions that return a result code, each with its `pnccl` twin. A body gives a
 /// `Result` of `()` or [`Status`].
@@ -89,15 +87,13 @@ pub(crate) fn guard<T: Outcome>(body: impl FnOnce() -> Result<T>) -> Code {
 #[cold]
 pub(crate) fn report(error: Error) -> Code {
     error.print_once();
-    // A thread that is exiting has no locals left.
-    let _ = LAST_IN_THREAD.try_with(|last| last.replace(Some(error.clone())));
+    with_last_in_thread(|last| *last = Some(error.clone()));
     lock(LAST_IN_PROCESS.get()).insert(error).kind() as Code
 }
 
 /// This thread's last error, or else the process's.
 pub(crate) fn last_error() -> Option<Error> {
-    let own = LAST_IN_THREAD.try_with(|last| last.borrow().clone());
-    own.ok().flatten().or_else(|| lock(LAST_IN_PROCESS.get()).clone())
+    with_last_in_thread(|last| last.clone()).or_else(|| lock(LAST_IN_PROCESS.get()).clone())
 }
 
 #[cold]
@@ -169,6 +165,15 @@ impl<T> Place<T> {
     pub(crate) unsafe fn at(&self, index: usize) -> Self {
         Self(self.0.wrapping_add(index))
     }
+}
+
+/// Keeps `text` for a caller to read. Unchanged text stays where it is, for those who hold on to it.
+pub(crate) fn lend(kept: &mut CString, text: &str) -> *const c_char {
+    let text = c_string(text);
+    if *kept != text {
+        *kept = text;
+    }
+    kept.as_ptr()
 }
 
 /// `text` as a C string, which can hold no NUL.

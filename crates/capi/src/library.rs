@@ -1,13 +1,11 @@
 //! Versions, errors and logging.
 
-use crate::boundary::{Code, Out, c_string, exports, guard, last_error, twins};
+use crate::boundary::{Code, Out, exports, guard, last_error, lend, twins};
 use crate::handles::Comm;
-use std::cell::RefCell;
+use ferrule_transport::thread_state;
 use std::ffi::{CString, c_char, c_int};
 
-thread_local! {
-    static LAST_MESSAGE: RefCell<CString> = RefCell::default();
-}
+thread_state!(fn with_last_message: CString);
 
 exports! {
     fn ncclGetVersion(version: Out<c_int>) {
@@ -37,14 +35,8 @@ twins! {
         let mut text = c"".as_ptr();
         guard(|| {
             let failure = comm.with(|handle| Ok(handle.status().err())).ok().flatten();
-            let message = c_string(&failure.or_else(last_error).map(|error| error.to_string()).unwrap_or_default());
-            // An unchanged message stays where it is, for callers that hold on to it.
-            let _ = LAST_MESSAGE.try_with(|kept| {
-                if *kept.borrow() != message {
-                    kept.replace(message);
-                }
-                text = kept.borrow().as_ptr();
-            });
+            let message = failure.or_else(last_error).map(|error| error.to_string());
+            text = with_last_message(|kept| lend(kept, &message.unwrap_or_default()));
             Ok(())
         });
         text

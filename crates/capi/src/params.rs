@@ -1,19 +1,17 @@
 //! `ncclParam*`: reading the settings table. A handle is a row's number, from 1.
 
-use crate::boundary::{Out, Place, bad_argument, c_string, exports, given_text, guard, twins};
+use crate::boundary::{Out, bad_argument, c_string, exports, given_text, guard, lend, twins};
 use ferrule::{Result, raw};
 use ferrule_base::log::{self, Level};
 use ferrule_base::settings::{Setting, Settings, TABLE, parse_integer};
+use ferrule_transport::thread_state;
 use std::any::type_name;
-use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::sync::LazyLock;
-use std::thread::LocalKey;
 
-thread_local! {
+thread_state! {
     /// What `ncclParamGetStr` and `ncclParamGetParameter` last gave, which the header keeps apart.
-    static BY_HANDLE: RefCell<CString> = RefCell::default();
-    static BY_KEY: RefCell<CString> = RefCell::default();
+    fn with_texts: [CString; 2]
 }
 
 /// The address of each setting's name.
@@ -52,11 +50,6 @@ fn integer<T: TryFrom<i64>>(handle: usize, out: Out<T>) -> Result<()> {
     })
 }
 
-fn lend(keeper: &'static LocalKey<RefCell<CString>>, text: &str, place: &Place<*const c_char>) {
-    keeper.set(c_string(text));
-    place.set(keeper.with_borrow(|kept| kept.as_ptr()));
-}
-
 exports! {
     fn ncclParamBind(out: Out<usize>, key: *const c_char) {
         let place = out.check("out")?;
@@ -74,7 +67,8 @@ exports! {
     fn ncclParamGetU64(handle: usize, out: Out<u64>) { integer(handle, out) }
 
     fn ncclParamGetStr(handle: usize, out: Out<*const c_char>) {
-        lend(&BY_HANDLE, &read(handle)?.1, &out.check("out")?);
+        let (_, text) = read(handle)?;
+        out.check("out")?.set(with_texts(|[kept, _]| lend(kept, &text)));
         Ok(())
     }
 
@@ -95,7 +89,7 @@ exports! {
         let (value, length) = (value.check("value")?, length.check("valueLen")?);
         // SAFETY: the header's promises.
         let (_, text) = read(unsafe { bind(key)? })?;
-        lend(&BY_KEY, &text, &value);
+        value.set(with_texts(|[_, kept]| lend(kept, &text)));
         length.set(text.len() as c_int);
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 /// A slice in memory that other processes on the host can map, as `ncclMemAlloc` gives. Large
-/// collectives on it skip a copy. Each holds one file descriptor.
+/// collectives on it skip a copy.
 #[derive(Debug)]
 pub struct Buffer<T> {
     memory: SharedBuffer,

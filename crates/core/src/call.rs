@@ -5,6 +5,9 @@ use crate::{Error, Result};
 use ferrule_base::{Collective, Rank, Signature};
 use ferrule_graph::{Choice, CostModel};
 
+/// No address space holds more, so a larger count is a mistake, such as a negative number.
+const MOST_BYTES: usize = 1 << 56;
+
 /// Whom a call involves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
@@ -119,7 +122,7 @@ impl Call {
         let (count, data) = (request.count, request.data_type);
         let is_per_rank = collective.input_is_per_rank() || collective.output_is_per_rank();
         let widest = data.size() * if is_per_rank { size as usize } else { 1 };
-        if count.checked_mul(widest).is_none_or(|bytes| bytes > isize::MAX as usize) {
+        if count.checked_mul(widest).is_none_or(|bytes| bytes > MOST_BYTES) {
             return Err(refuse(
                 kind,
                 format_args!("count {count} of {data} overflows a buffer's size"),

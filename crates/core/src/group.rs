@@ -82,7 +82,7 @@ impl Batch {
 
     unsafe fn start_parts(&mut self) -> Result<()> {
         for (rank, calls) in &mut self.parts {
-            pair_with_self(calls, rank.usable()?.rank)?;
+            pair_with_self(calls, rank.still_usable()?.rank)?;
         }
         if self.parts.iter().any(|(rank, _)| !rank.is_host()) {
             let on_gpus = self.parts.iter().filter(|(rank, _)| !rank.is_host());

@@ -127,6 +127,14 @@ impl Link {
         }
     }
 
+    /// Gives up a slice that was taken and will not be released. A rank that drops several links does
+    /// this to all of them first: each drop may wait for a peer that is doing the same.
+    pub fn abandon(&mut self) {
+        if let Kind::Shm(link) = &mut self.0 {
+            link.abandon();
+        }
+    }
+
     /// Whether it goes through shared memory, where copies are settled as soon as they are published.
     #[inline]
     pub fn is_shared_memory(&self) -> bool {

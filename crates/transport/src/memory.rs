@@ -24,10 +24,15 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Memory of this process's own.
     pub fn private(len: usize) -> Result<Self> {
+        Self::private_inheritable(len).map(Self::not_inherited)
+    }
+
+    /// As [`Self::private`], but a forked child has a copy.
+    pub(crate) fn private_inheritable(len: usize) -> Result<Self> {
         // SAFETY: the kernel picks an unused address.
         let mapped =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) };
-        Ok(Self::new(mapped, len)?.not_inherited())
+        Self::new(mapped, len)
     }
 
     /// New shared memory, and the descriptor by which other processes map it.

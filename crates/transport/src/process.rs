@@ -15,12 +15,15 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::{ptr, thread};
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
+/// The children that this process and its ancestors have had.
+static FORKS: AtomicU32 = AtomicU32::new(0);
 static OPEN: Mutex<Open> =
     Mutex::new(Open { descriptors: BTreeSet::new(), buffers: BTreeMap::new() });
 
 thread_local! {
     /// `OPEN`, locked across the fork so that the child sees it whole.
-    static FORKING: Cell<Option<MutexGuard<'static, Open>>> = const { Cell::new(None) };
+    /// It has no destructor, so that an exit handler can still fork.
+static FORKING: ManuallyDrop<Cell<Option<MutexGuard<'static, Open>>>> = const { ManuallyDrop::new(Cell::new(None)) };
 }
 
 /// What the child has to let go of.
@@ -58,17 +61,24 @@ impl Generation {
     }
 }
 
+/// A number that changes whenever this process forks.
+pub(crate) fn forks() -> u32 {
+    FORKS.load(Ordering::Relaxed)
+}
+
 extern "C" fn before_fork() {
-    FORKING.set(Some(lock(&OPEN)));
+    let open = lock(&OPEN);
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    FORKING.with(|forking| forking.set(Some(open)));
 }
 
 extern "C" fn in_parent() {
-    FORKING.take();
+    FORKING.with(|forking| forking.take());
 }
 
 extern "C" fn in_child() {
     GENERATION.fetch_add(1, Ordering::Relaxed);
-    let Some(mut open) = FORKING.take() else { return };
+    let Some(mut open) = FORKING.with(|forking| forking.take()) else { return };
     for (descriptor, (address, length)) in std::mem::take(&mut open.buffers) {
         let (access, flags) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_FIXED);
@@ -169,6 +179,32 @@ impl<T: Default + Sync + 'static> PerProcess<T> {
             drop(unsafe { Box::from_raw(made) });
         }
     }
+}
+
+/// Declares `fn $with(|value: &mut $Type| …)` for a thread's own value. Unlike a `thread_local!`, it
+/// works in exit handlers and destructors, where programs often end their communicators: the value
+/// goes back to its default as the thread ends, and whatever is put in it after that is leaked.
+#[macro_export]
+macro_rules! thread_state {
+    ($(#[$doc:meta])* fn $with:ident: $Type:ty) => {
+        $(#[$doc])*
+        fn $with<R>(work: impl FnOnce(&mut $Type) -> R) -> R {
+            use std::{cell::RefCell, mem::ManuallyDrop};
+            struct Sweeper;
+            impl Drop for Sweeper {
+                fn drop(&mut self) {
+                    // It is borrowed only if the thread is exiting from within `work`.
+                    VALUE.with(|value| drop(value.try_borrow_mut().map(|mut value| std::mem::take(&mut *value))));
+                }
+            }
+            thread_local! {
+                static VALUE: ManuallyDrop<RefCell<$Type>> = ManuallyDrop::default();
+                static SWEEPER: Sweeper = const { Sweeper };
+            }
+            let _ = SWEEPER.try_with(|_| ());
+            VALUE.with(|value| work(&mut value.borrow_mut()))
+        }
+    };
 }
 
 /// Starts a thread of ours. It blocks all signals, which are the application's to handle.

@@ -17,7 +17,7 @@ use crate::rank::Terms;
 use ferrule_base::log::{self, Level, Subsystem};
 use ferrule_base::{Fingerprint, Rank};
 use ferrule_graph::CostModel;
-use ferrule_transport::Mailbox;
+use ferrule_transport::{Mailbox, Tag};
 use history::History;
 use planner::Planner;
 use ports::{Ports, disagreement};
@@ -118,7 +118,7 @@ impl Engine {
         if !is_near || log::enabled(Level::Info, Subsystem::Coll) {
             return Ok(Attempt::Unsuited);
         }
-        let sequence = self.history.record(&call.signature);
+        let sequence = self.history.record(call);
         let fingerprint = Fingerprint::new(&call.signature, sequence);
         // SAFETY: the caller's promise.
         match unsafe { express::run(call, fingerprint, plan, program, ports, spins) } {
@@ -182,7 +182,7 @@ impl Engine {
                 {
                     break;
                 }
-                let sequence = self.history.record(&call.signature);
+                let sequence = self.history.record(call);
                 self.wave.add(call, sequence, &mut self.planner, &mut self.ports);
                 started += 1;
             }
@@ -201,18 +201,25 @@ impl Engine {
         Ok(waits)
     }
 
-    /// An error if `peer` is in the collective `theirs`, and we gave that number to another call.
-    pub(crate) fn compare(&self, peer: Rank, theirs: Fingerprint) -> Result<()> {
-        match self.history.counterpart(theirs) {
-            Some(ours) if ours != theirs => Err(disagreement(self.mailbox(), ours, peer, theirs)),
-            _ => Ok(()),
+    /// Tells a peer which collective we wait for it in.
+    pub(crate) fn send_note(&self, wait: &Wait) {
+        if let Some((call, tuning)) = self.history.counterpart(wait.call) {
+            let note = (self.mailbox().rank().0, call.bytes, call.call, tuning.bytes());
+            self.mailbox().send_value(wait.peer, Tag::Stuck, &note, Vec::new());
         }
     }
 
-    /// Drops all links and their memory; they are made again on first use. No work is running.
-    pub(crate) fn disconnect(&mut self) {
-        self.planner.forget();
-        self.ports.clear();
-        (self.wave, self.transfers) = Default::default();
+    /// An error if a peer's note shows a collective whose number we gave to another call.
+    pub(crate) fn read_notes(&self) -> Result<()> {
+        while let Some(note) = self.mailbox().try_receive_any(Tag::Stuck) {
+            let (peer, bytes, call, their_tuning): (_, _, _, [u8; 4]) = note.value()?;
+            let theirs = Fingerprint { bytes, call };
+            if let Some((ours, tuning)) = self.history.counterpart(theirs)
+                && (ours, tuning.bytes()) != (theirs, their_tuning)
+            {
+                return Err(disagreement(self.mailbox(), ours, Rank(peer), theirs));
+            }
+        }
+        Ok(())
     }
 }

@@ -74,7 +74,7 @@ impl Planner {
             machine.inside = Link::TCP;
         }
         let layout = Layout::new(&terms.hosts);
-        terms.log_channels(&layout, 1);
+        terms.log_channels(&layout, machine.channels.min.min(machine.channels.max));
         Ok(Self {
             rank: terms.rank,
             layout,
@@ -89,12 +89,6 @@ impl Planner {
 
     pub(super) fn model(&self) -> &CostModel {
         &self.model
-    }
-
-    pub(super) fn forget(&mut self) {
-        self.plans.fill(None);
-        self.numbers.clear();
-        self.programs.clear();
     }
 
     /// The plan of `call`, if it is remembered.

@@ -68,11 +68,6 @@ impl Ports {
         })
     }
 
-    pub(super) fn clear(&mut self) {
-        self.numbers.clear();
-        self.all.clear();
-    }
-
     /// Puts a fault of port `number` in words.
     #[cold]
     pub(super) fn blame(&self, number: u32, call: Fingerprint, fault: Fault) -> Error {
@@ -83,11 +78,14 @@ impl Ports {
                 Error::from(error).context(format_args!("in {call}"))
             }
             Fault::Link(error) => Error::from(error).context(format_args!("in {call} with {peer}")),
-            Fault::Mismatch(theirs) if theirs == call => Error::usage(format_args!(
-                "{peer} cuts {call} into other slices: all ranks must give a call the same config"
-            )),
             Fault::Mismatch(theirs) => disagreement(self.mailbox(), call, rank, theirs),
         }
+    }
+}
+
+impl Drop for Ports {
+    fn drop(&mut self) {
+        self.all.iter_mut().for_each(|port| port.link.abandon());
     }
 }
 
@@ -98,6 +96,11 @@ pub(super) fn disagreement(
     theirs: Fingerprint,
 ) -> Error {
     let (rank, peer) = (mailbox.rank(), mailbox.describe(peer));
+    if ours == theirs {
+        return Error::usage(format_args!(
+            "ranks disagree: rank {rank} and {peer} gave {ours} different configs"
+        ));
+    }
     Error::usage(format_args!(
         "ranks disagree: rank {rank} called {ours}, but {peer} called {theirs}"
     ))

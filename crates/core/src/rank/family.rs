@@ -6,7 +6,7 @@ use super::{ABORTED, Membership, RankState};
 use crate::{Config, Device, Error, Result, UniqueId};
 use ferrule_base::{Rank, stable_hash};
 use ferrule_transport::process::lock;
-use ferrule_transport::{Mailbox, Tag};
+use ferrule_transport::{Mailbox, Member, Tag};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -26,6 +26,10 @@ pub(super) struct Family {
 pub(super) struct Parent(Arc<RankState>);
 
 impl Parent {
+    pub(super) fn is_blocking(&self) -> bool {
+        self.0.is_blocking()
+    }
+
     pub(super) fn device_number(&self) -> Option<u32> {
         self.0.device_number
     }
@@ -47,6 +51,15 @@ impl Parent {
 impl Drop for Parent {
     fn drop(&mut self) {
         self.0.children_joining.fetch_sub(1, Release);
+    }
+}
+
+impl Membership {
+    /// The other ranks, but for the `excluded`, which are in order.
+    fn others(&self, excluded: &[u32]) -> Vec<(Rank, Member)> {
+        let all = (0..).map(Rank).zip(self.mailbox.members().iter().cloned());
+        all.filter(|(rank, _)| *rank != self.rank && excluded.binary_search(&rank.0).is_err())
+            .collect()
     }
 }
 
@@ -101,12 +114,15 @@ impl RankState {
             Rank(member.rank.0 - excluded.partition_point(|&rank| rank < member.rank.0) as u32);
         let size = member.size - excluded.len() as u32;
 
+        let expected = if leader == member.rank { member.others(&excluded) } else { Vec::new() };
+
         let mut family = lock(&self.family);
         let times = family.meetings.entry(excluded.clone()).or_default();
         let words = [member.id, *times].into_iter().chain(excluded.into_iter().map(u64::from));
         let occasion = stable_hash(&words.flat_map(u64::to_le_bytes).collect::<Vec<_>>());
         let place = Place::Known(member.mailbox.venue(leader, occasion), occasion);
-        let child = self.child(Invitation { place, rank, size, choice, parent: None }, config)?;
+        let child =
+            self.child(Invitation { place, rank, size, choice, parent: None, expected }, config)?;
         *times += 1;
         Ok(child)
     }
@@ -141,10 +157,17 @@ impl RankState {
             )));
         }
         let mut family = lock(&self.family);
+        let expected = if family.grow_id.is_some() { member.others(&[]) } else { Vec::new() };
         let announced = || Place::Announced(member.mailbox.clone(), Tag::Grow(family.growths));
         let place = id.or(family.grow_id.as_ref()).map_or_else(announced, Place::from);
-        let invitation =
-            Invitation { place, rank: member.rank, size, choice: (Some(0), 0), parent: None };
+        let invitation = Invitation {
+            place,
+            rank: member.rank,
+            size,
+            choice: (Some(0), 0),
+            parent: None,
+            expected,
+        };
         let child = self.child(invitation, config)?;
         (family.growths, family.grow_id) = (family.growths + 1, None);
         Ok(child)

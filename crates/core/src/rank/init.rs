@@ -20,6 +20,8 @@ pub(super) struct Invitation {
     /// Ranks of one colour make a communicator, in the order of their keys.
     pub choice: (Option<u32>, i32),
     pub parent: Option<Parent>,
+    /// On the rank that hosts the meeting, the parent's ranks that must come to it.
+    pub expected: Vec<(Rank, Member)>,
 }
 
 pub(super) enum Place {
@@ -59,7 +61,14 @@ impl RankState {
                 ))
             })?;
         Self::new(
-            Invitation { place: id.into(), rank, size, choice: (Some(0), 0), parent: None },
+            Invitation {
+                place: id.into(),
+                rank,
+                size,
+                choice: (Some(0), 0),
+                parent: None,
+                expected: Vec::new(),
+            },
             config.clone(),
         )
     }
@@ -98,6 +107,10 @@ impl RankState {
             _ => invitation.parent.as_ref().and_then(Parent::device_number),
         };
         let device_number = gpu.as_ref().map(cuda::Device::ordinal).or(label);
+        let init_blocks = invitation
+            .parent
+            .as_ref()
+            .map_or(settings.blocking != Some(false), Parent::is_blocking);
         let mut init = Init { invitation, stage: Stage::Invited };
         init.arrive(&settings, gpu.as_ref())?;
         Ok(Arc::new(Self {
@@ -106,6 +119,7 @@ impl RankState {
             gpu,
             device_number,
             generation: Generation::current(),
+            init_blocks,
             membership: Default::default(),
             work: Mutex::new(Work {
                 engine: Engine::Init(Box::new(init)),
@@ -174,15 +188,21 @@ impl Init {
 
     /// Joins the meeting, once it is known where it is.
     fn arrive(&mut self, settings: &Settings, gpu: Option<&cuda::Device>) -> Result<()> {
-        let Invitation { place, rank, size, choice, .. } = &mut self.invitation;
-        if let Place::Announced(mailbox, tag) = place
-            && let Some(letter) = mailbox.try_receive_any(*tag)
-        {
+        let Invitation { place, rank, size, choice, expected, .. } = &mut self.invitation;
+        if let Place::Announced(mailbox, tag) = place {
+            let Some(letter) = mailbox.try_receive_any(*tag) else {
+                // Any rank may be the one to send it, and none can have finished without us.
+                let mut ranks = (0..mailbox.members().len() as u32).map(Rank);
+                return ranks
+                    .find_map(|rank| mailbox.absence(rank))
+                    .map_or(Ok(()), |gone| Err(gone.into()));
+            };
             *place = (&UniqueId(letter.value()?)).into();
         }
         if let Place::Known(venue, number) = *place {
             let card = Card::new(settings, gpu, *choice).to_bytes();
-            self.stage = Stage::Joining(Joining::new(venue, *rank, *size, card, settings)?, number);
+            let joining = Joining::new(venue, *rank, *size, card, settings)?;
+            self.stage = Stage::Joining(joining.expecting(std::mem::take(expected)), number);
         }
         Ok(())
     }

@@ -96,6 +96,14 @@ impl RankState {
         before & flag == 0
     }
 
+    /// Gives init up because of `error`, if it is still under way.
+    pub(crate) fn cancel_init(&self, error: &Error) {
+        let mut work = lock(&self.work);
+        if matches!(work.engine, Engine::Init(_)) {
+            self.stop(&mut work, error.clone());
+        }
+    }
+
     /// Ends all work, leaving the rank fit to be split or shrunk.
     pub(crate) fn revoke(&self) {
         if self.interrupt(REVOKED)
@@ -149,15 +157,11 @@ impl RankState {
         }
     }
 
-    /// Finishes all work, then gives up the host connections' memory until [`Self::resume`]. All
-    /// ranks call it, since both ends must make each connection anew.
+    /// Finishes all work, and takes no more until [`Self::resume`].
     pub(crate) fn suspend(self: &Arc<Self>) -> Result<()> {
         self.usable()?;
         wait_for(&[self.fence()?])?;
         self.flags.fetch_or(SUSPENDED, Release);
-        if let Engine::Host(engine) = &mut lock(&self.work).engine {
-            engine.disconnect();
-        }
         Ok(())
     }
 

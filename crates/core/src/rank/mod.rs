@@ -48,6 +48,8 @@ pub(crate) struct RankState {
     /// The GPU's number, or the label that a host rank was given.
     device_number: Option<u32>,
     generation: Generation,
+    /// Whether the call that makes this rank waits for it: the parent's choice, where there is one.
+    init_blocks: bool,
     /// Set when init ends well.
     membership: OnceLock<Membership>,
     /// Never held while blocked in anything but a [`Backoff`], whose user watches `flags`.
@@ -128,6 +130,15 @@ impl RankState {
             0 if member.monitor.is_none() && member.mailbox.failure().is_none() => Ok(member),
             0 => self.news().map_or(Ok(member), |error| Err(self.notice(error))),
             flags => Err(self.refusal(flags)),
+        }
+    }
+
+    /// As [`Self::usable`], for calls that were admitted before any `ncclCommFinalize`.
+    pub(crate) fn still_usable(&self) -> Result<&Membership> {
+        if self.flags.load(Ordering::Acquire) == FINALIZED {
+            self.membership()
+        } else {
+            self.usable()
         }
     }
 
@@ -290,7 +301,9 @@ impl RankState {
         // Watchdogs of blocking communicators take anything but success for a failure.
         let status = |is_busy: bool| {
             let is_busy = is_busy || self.children_joining.load(Ordering::Acquire) > 0;
-            Ok(if is_busy && !self.is_blocking() { Status::InProgress } else { Status::Done })
+            let blocks =
+                if self.membership.get().is_some() { self.is_blocking() } else { self.init_blocks };
+            Ok(if is_busy && !blocks { Status::InProgress } else { Status::Done })
         };
         if self.flags.load(Ordering::Acquire) & (REVOKED | ABORTED) == REVOKED {
             return status(false);

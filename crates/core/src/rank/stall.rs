@@ -3,8 +3,8 @@
 use super::{Engine, RankState};
 use crate::host::{self, Wait};
 use crate::{Error, Result};
-use ferrule_base::{ErrorKind, Fingerprint, Rank, warn};
-use ferrule_transport::{Mailbox, Tag};
+use ferrule_base::{ErrorKind, Rank, warn};
+use ferrule_transport::Mailbox;
 use std::time::{Duration, Instant};
 
 /// The first warning; each further one comes after twice as long.
@@ -68,19 +68,11 @@ impl Stall {
         waits: &[Wait],
         waited: Duration,
     ) -> Result<()> {
-        let mailbox = engine.mailbox();
         if waited >= NOTE_INTERVAL * (self.notes + 1) {
             self.notes += 1;
-            for wait in waits {
-                let note = (mailbox.rank().0, wait.call.bytes, wait.call.call);
-                mailbox.send_value(wait.peer, Tag::Stuck, &note, Vec::new());
-            }
+            waits.iter().for_each(|wait| engine.send_note(wait));
         }
-        while let Some(letter) = mailbox.try_receive_any(Tag::Stuck) {
-            let (peer, bytes, call) = letter.value()?;
-            engine.compare(Rank(peer), Fingerprint { bytes, call })?;
-        }
-        Ok(())
+        engine.read_notes()
     }
 
     /// A peer that has done its part may leave, so its absence is an error only if we still wait

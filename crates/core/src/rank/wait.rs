@@ -89,6 +89,11 @@ impl Ticket {
         self.rank.outcome(self.number)
     }
 
+    /// Whether the call that started the work waits for it.
+    pub(crate) fn is_blocking(&self) -> bool {
+        if self.number == 1 { self.rank.init_blocks } else { self.rank.is_blocking() }
+    }
+
     /// Whether the work needs other threads of this machine to run: peers, or the control thread.
     fn is_crowded(&self) -> bool {
         self.rank.membership.get().is_none_or(|member| member.is_crowded)

@@ -5,20 +5,24 @@ use crate::call::Call;
 use crate::group::Batch;
 use crate::rank::{RankState, Ticket, progress, wait_for};
 use crate::{Error, Result};
-use std::cell::{Cell, RefCell};
+use ferrule_transport::thread_state;
+use std::cell::Cell;
 use std::sync::Arc;
 
 thread_local! {
     /// Apart from the rest, since every call asks for it and it needs no destructor.
     static DEPTH: Cell<u32> = const { Cell::new(0) };
-    static OPEN: RefCell<Open> = RefCell::default();
 }
+
+thread_state!(fn with_open: Open);
 
 #[derive(Default)]
 struct Open {
     batch: Batch,
     /// The first call that was refused. The rest would be a different program, so none runs.
     refused: Option<Error>,
+    /// Ranks to destroy, once the calls before have run.
+    destroyed: Vec<Arc<RankState>>,
 }
 
 /// Opens a group: until the matching [`group_end`], calls of this thread are only gathered.
@@ -29,9 +33,8 @@ pub fn group_start() {
 /// Closes a group. The outermost one runs all its calls together.
 pub fn group_end() -> Result<Status> {
     close(Status::Done, |open| {
-        let refused = open.refused.take().map_or(Ok(()), Err);
         // SAFETY: whoever submitted each call vouched for its buffers.
-        let started = refused.and_then(|()| unsafe { open.batch.start() });
+        let started = unsafe { open.batch.start() };
         let status = see_through(&open.batch.tickets);
         started.and(status)
     })
@@ -42,14 +45,14 @@ pub fn group_end() -> Result<Status> {
 pub fn group_simulate_end() -> Result<f32> {
     close(0.0, |open| {
         see_through(&open.batch.tickets)?;
-        open.refused.take().map_or_else(|| open.batch.estimate(), Err)
+        open.batch.estimate()
     })
 }
 
 /// Makes the open group, if there is one, end with `error` and run none of its operations.
 pub fn fail_group(error: &Error) {
     if is_open() {
-        OPEN.with_borrow_mut(|open| {
+        with_open(|open| {
             open.refused.get_or_insert_with(|| error.clone());
         });
     }
@@ -65,9 +68,16 @@ fn close<T>(inner: T, outermost: impl FnOnce(&mut Open) -> Result<T>) -> Result<
     if is_open() {
         return Ok(inner);
     }
-    OPEN.with_borrow_mut(|open| {
-        let outcome = outermost(open);
-        open.refused = None;
+    with_open(|open| {
+        let outcome = match open.refused.take() {
+            None => outermost(open),
+            // A rank that is joining would wait for the one that was refused.
+            Some(refusal) => {
+                open.batch.tickets.iter().for_each(|ticket| ticket.rank.cancel_init(&refusal));
+                see_through(&open.batch.tickets).and(Err(refusal))
+            }
+        };
+        open.destroyed.drain(..).for_each(|rank| rank.destroy());
         open.batch.discard();
         open.batch.tickets.clear();
         outcome
@@ -80,7 +90,12 @@ pub(super) fn is_open() -> bool {
 }
 
 pub(super) fn add(rank: &Arc<RankState>, call: Call) {
-    OPEN.with_borrow_mut(|open| open.batch.add(rank, call));
+    with_open(|open| open.batch.add(rank, call));
+}
+
+/// Destroys a rank: now, or at the end of the open group.
+pub(super) fn destroy(rank: &Arc<RankState>) {
+    if is_open() { with_open(|open| open.destroyed.push(rank.clone())) } else { rank.destroy() }
 }
 
 /// Sees started work through: now, or at the end of the open group.
@@ -88,13 +103,13 @@ pub(super) fn finish(tickets: &[Ticket]) -> Result<Status> {
     if !is_open() {
         return see_through(tickets);
     }
-    OPEN.with_borrow_mut(|open| open.batch.tickets.extend_from_slice(tickets));
+    with_open(|open| open.batch.tickets.extend_from_slice(tickets));
     Ok(Status::Done)
 }
 
 /// Waits for the work, unless all of it is for non-blocking communicators.
 fn see_through(tickets: &[Ticket]) -> Result<Status> {
-    if tickets.is_empty() || tickets.iter().any(|ticket| ticket.rank.is_blocking()) {
+    if tickets.is_empty() || tickets.iter().any(|ticket| ticket.is_blocking()) {
         return wait_for(tickets).map(|()| Status::Done);
     }
     progress::hand_over(tickets);

@@ -149,7 +149,7 @@ impl Handle {
 
     /// `ncclCommDestroy`.
     pub fn destroy(&self) {
-        self.0.destroy();
+        group::destroy(&self.0);
     }
 
     /// `ncclCommAbort`.

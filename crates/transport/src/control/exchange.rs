@@ -144,7 +144,10 @@ impl Exchange {
             Message::Absent(count, first) => inbox.lock().absent = Some((count, first)),
             Message::Left => drop(inbox.lock().left.insert(sender)),
             Message::Failed(error) => return self.fail(job, to, error),
-            Message::Watch | Message::Join { .. } | Message::Roll { .. } => {}
+            Message::Watch
+            | Message::Join { .. }
+            | Message::Cancel { .. }
+            | Message::Roll { .. } => {}
         }
         if let Some(error) = inbox.failure().filter(|_| is_new).cloned() {
             self.send(job, to, sender, Message::Failed(error));
@@ -179,6 +182,13 @@ impl Exchange {
                 }
             }
             (Message::Join { .. }, _) => self.send(job, 0, guest, unknown()),
+            (Message::Cancel { meeting, why }, Some(meetings)) => {
+                if let Some(verdict) =
+                    meetings.get_mut(&meeting).and_then(|meeting| meeting.cancel(why))
+                {
+                    self.announce(job, verdict);
+                }
+            }
             (Message::Roll { meeting }, Some(meetings)) => {
                 if let Some((count, first)) = meetings.get(&meeting).map(Meeting::absent) {
                     self.send(job, 0, guest, Message::Absent(count, first));

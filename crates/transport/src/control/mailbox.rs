@@ -79,6 +79,7 @@ impl Drop for Seat {
 pub struct Joining {
     seat: Arc<Seat>,
     venue: Venue,
+    expected: Vec<(Rank, Member)>,
 }
 
 impl Joining {
@@ -91,7 +92,7 @@ impl Joining {
         settings: &Settings,
     ) -> Result<Self> {
         let node = Node::get(settings)?;
-        let joining = Self { seat: Seat::open(node, venue.secret), venue };
+        let joining = Self { seat: Seat::open(node, venue.secret), venue, expected: Vec::new() };
         let member = Member {
             endpoint: node.endpoint,
             mailbox: joining.seat.number,
@@ -104,10 +105,29 @@ impl Joining {
         Ok(joining)
     }
 
+    /// Has the meeting fail if the process of one of these ranks ends before it has come.
+    #[must_use]
+    pub fn expecting(self, expected: Vec<(Rank, Member)>) -> Self {
+        for (_, member) in &expected {
+            // Any message makes a connection, whose end we then hear of.
+            self.seat.post(member.endpoint, 0, true, Message::Watch, Vec::new());
+        }
+        Self { expected, ..self }
+    }
+
     /// All who came, in the order of the ranks that they gave. It is handed out once.
     pub fn poll(&self) -> Result<Option<Vec<Member>>> {
         let mut contents = self.seat.inbox.lock();
         let Some(roster) = contents.roster.take() else {
+            let is_lost = |(rank, member): &(Rank, Member)| {
+                let cause = contents.lost.get(&member.endpoint.node)?;
+                Some(cause.context(format_args!(
+                    "rank {rank} ({member}) of the parent communicator is gone"
+                )))
+            };
+            if let Some(why) = self.expected.iter().find_map(is_lost) {
+                self.tell_root(Message::Cancel { meeting: self.venue.meeting, why });
+            }
             let lost = contents.lost.get(&self.venue.root.node);
             return lost.map_or(Ok(None), |cause| {
                 Err(cause.context(match self.venue.meeting {

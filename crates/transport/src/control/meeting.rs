@@ -72,6 +72,11 @@ impl Meeting {
         Some(Error::new(ErrorKind::InvalidUsage, words))
     }
 
+    /// Ends the meeting, unless it is over.
+    pub(super) fn cancel(&mut self, why: Error) -> Option<Verdict> {
+        (!self.is_over()).then(|| self.end(why))
+    }
+
     fn end(&mut self, error: Error) -> Verdict {
         self.ended = Some(error.clone());
         (std::mem::take(&mut self.seats).values().map(Member::address).collect(), Err(error))

@@ -9,6 +9,7 @@ use crate::{Error, Result};
 use ferrule_base::info;
 use ferrule_base::settings::Settings;
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
@@ -34,6 +35,10 @@ impl Node {
     }
 
     fn start(settings: &Settings) -> Result<Self> {
+        // Connections to many ranks outgrow the usual soft limit of 1,024. NCCL lifts it too.
+        let limit = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+
         let node = NodeId(u64::from_le_bytes(random()?));
         let (tcp, address) = crate::net::listen_for_control(settings)?;
         let unix = listen_locally(node)

@@ -86,6 +86,11 @@ pub(super) enum Message {
         size: u32,
         member: Member,
     },
+    /// To a root: this meeting can never be whole.
+    Cancel {
+        meeting: u64,
+        why: Error,
+    },
     /// To a root: who has not come yet?
     Roll {
         meeting: u64,

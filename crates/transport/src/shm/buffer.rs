@@ -1,8 +1,10 @@
 //! Buffers for users that other processes can map, and so read in place.
 
-use crate::process::{Descriptor, PerProcess, lock};
+use super::LEAST_LOAN;
+use crate::process::{Descriptor, PerProcess, forks, lock};
 use crate::{Mapping, Result};
 use rustix::fs::{FallocateFlags, fallocate};
+use rustix::process::{Resource, getrlimit};
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -22,34 +24,46 @@ pub(super) struct Extent {
 
 /// Zeroed, page-aligned host memory that ranks on the same host read without a copy.
 #[derive(Debug)]
-pub struct SharedBuffer(Mapping);
+pub struct SharedBuffer {
+    memory: Mapping,
+    /// [`forks`], when it was made.
+    forks: u32,
+}
 
 impl SharedBuffer {
-    /// Allocates `len` bytes, at least 1. Each buffer holds one file descriptor.
+    /// Allocates `len` bytes, at least 1. Sharing them takes a file descriptor, so memory that is
+    /// too small to lend is private, as is any once buffers hold a quarter of the descriptors.
     pub fn new(len: usize) -> Result<Self> {
         // The kernel grants a memfd of any size, but judges a private mapping as it does malloc's.
-        drop(Mapping::private(len)?);
-        let (memory, file) = Mapping::create_inheritable(len)?;
+        let (private, forks) = (Mapping::private_inheritable(len)?, forks());
+        let mut buffers = lock(BUFFERS.get());
+        let room = getrlimit(Resource::Nofile)
+            .current
+            .is_none_or(|limit| (buffers.len() as u64) < limit / 4);
+        let shared = (room && len >= LEAST_LOAN).then(|| Mapping::create_inheritable(len));
+        let Some(Ok((memory, file))) = shared else { return Ok(Self { memory: private, forks }) };
         let start = memory.as_ptr() as usize;
         file.unshare_at_fork(start, len);
-        let mut buffers = lock(BUFFERS.get());
         let number = EDITION.fetch_add(1, Ordering::Release) + 1;
         buffers.insert(start, (Extent { number, start, len }, file));
-        Ok(Self(memory))
+        Ok(Self { memory, forks })
     }
 
     /// The first byte.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.0.as_ptr()
+        self.memory.as_ptr()
     }
 }
 
 impl Drop for SharedBuffer {
     fn drop(&mut self) {
-        let removed = lock(BUFFERS.get()).remove(&(self.as_ptr() as usize));
+        let Some((extent, file)) = lock(BUFFERS.get()).remove(&(self.as_ptr() as usize)) else {
+            return;
+        };
         EDITION.fetch_add(1, Ordering::Release);
-        if let Some((extent, file)) = removed {
-            // Peers unmap it only when they next hear from us, but the pages can go now.
+        // Peers unmap it only when they next hear from us, but the pages can go now, unless a
+        // child has them too.
+        if self.forks == forks() {
             let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = fallocate(&file, flags, 0, extent.len.next_multiple_of(4096) as u64);
         }

@@ -102,6 +102,12 @@ impl ShmLink {
         if self.reader.release() { Ok(()) } else { Err(withdrawn()) }
     }
 
+    pub(crate) fn abandon(&mut self) {
+        if !self.segment.is_inherited() {
+            self.reader.abandon();
+        }
+    }
+
     #[inline]
     pub(crate) fn is_settled(&mut self) -> bool {
         self.writer.is_settled()
@@ -110,8 +116,8 @@ impl ShmLink {
 
 impl Drop for ShmLink {
     fn drop(&mut self) {
+        self.abandon();
         if !self.segment.is_inherited() {
-            self.reader.abandon();
             // Another process reads through a mapping of its own, so cannot be harmed or do harm.
             self.writer.withdraw(self.loans.is_within_process());
         }
