@@ -24,6 +24,8 @@ pub(super) struct Task {
     pub lends: bool,
     /// Whether the output is written past the caches.
     pub streams: bool,
+    /// For a send or receive, its stage's queue of those to the same peer.
+    pub queue: Option<usize>,
 }
 
 /// Memory that a stage's lanes share, kept from call to call.
@@ -104,6 +106,11 @@ impl Lane {
     /// Passes over the steps that have been run already.
     pub(super) fn skip_to(&mut self, (step, repetition): (u32, u32)) {
         (self.step, self.repetition) = (step, repetition);
+    }
+
+    #[inline]
+    pub(super) fn queue(&self) -> Option<usize> {
+        self.task.queue
     }
 
     #[inline]

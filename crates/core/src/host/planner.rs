@@ -7,7 +7,9 @@ use crate::call::{Call, Route};
 use crate::rank::Terms;
 use crate::raw::{Scalar, Tuning};
 use ferrule_base::step::{Geometry, Place, Schedule};
-use ferrule_base::{Algorithm, Channel, Collective, Fingerprint, OpKind, Rank, Signature, info};
+use ferrule_base::{
+    Algorithm, Channel, Collective, Fingerprint, OpKind, Protocol, Rank, Signature, info, warn,
+};
 use ferrule_graph::{self as graph, Choice, CostModel, Layout, Link, Machine};
 use ferrule_kernels::host::Reducer;
 use ferrule_transport::LOW_LATENCY_BYTES;
@@ -72,6 +74,11 @@ impl Planner {
         machine.slot_bytes = [slot.min(LOW_LATENCY_BYTES as u64), 0, slot];
         if !terms.fabric.shared_memory {
             machine.inside = Link::TCP;
+        }
+        if terms.rank == Rank(0)
+            && machine.allowed.protocols.contains(&(1 << Protocol::LowLatency128 as u8))
+        {
+            warn!("NCCL_PROTO asks for LL128, which only GPU ranks have; using another protocol");
         }
         let layout = Layout::new(&terms.hosts);
         terms.log_channels(&layout, machine.channels.min.min(machine.channels.max));

@@ -7,11 +7,15 @@ use super::ports::{Fault, IN, OUT, Ports};
 use crate::Result;
 use crate::call::{Call, Route};
 use ferrule_base::{Channel, Collective, Fingerprint, info};
+use std::collections::VecDeque;
 
 #[derive(Default)]
 pub(super) struct Stage {
     /// Those that have not ended, in the order of their calls.
     lanes: Vec<Lane>,
+    /// For each direction of each port, the sends or receives behind the one in `lanes`. A group
+    /// may hold thousands, and polling them all would take quadratic time.
+    queues: Vec<VecDeque<Lane>>,
     /// The ports that the calls use. The stage is over when its lanes are, and these are settled.
     ports: Vec<u32>,
     workspace: Workspace,
@@ -32,12 +36,14 @@ impl Stage {
         ports: &mut Ports,
     ) {
         let plan = planner.plan(call, ports);
+        let (mut queue, mut is_behind) = (None, false);
         if let Route::Send(_) | Route::Receive(_) = call.route {
-            let port =
-                &mut ports.all[planner.programs[plan.first.program as usize].ports[0].0 as usize];
-            let count =
-                &mut port.transfers[if matches!(call.route, Route::Send(_)) { OUT } else { IN }];
-            sequence = std::mem::replace(count, *count + 1);
+            let number = planner.programs[plan.first.program as usize].ports[0].0 as usize;
+            let way = if matches!(call.route, Route::Send(_)) { OUT } else { IN };
+            let port = &mut ports.all[number];
+            sequence = port.transfers[way];
+            port.transfers[way] += 1;
+            (queue, is_behind) = (Some(2 * number + way), port.passed[way] < port.promised[way]);
         }
         let fingerprint = Fingerprint::new(&call.signature, sequence);
         info!(
@@ -61,12 +67,17 @@ impl Stage {
             is_in_place,
             // Schedules do not provide for an all-to-all in place, but copying makes it safe.
             lends: !(is_in_place && call.signature.collective == Collective::AllToAll),
+            queue,
             streams: !is_in_place && call.output.bytes >= planner.least_streamed,
         };
         self.add_part(&task, &plan.first, planner, ports);
         for channel in 1..plan.choice.channels {
             let part = planner.part(call, &plan.choice, Channel(channel), ports);
             self.add_part(&task, &part, planner, ports);
+        }
+        if let Some(queue) = queue.filter(|_| is_behind) {
+            self.queues.resize_with(self.queues.len().max(queue + 1), VecDeque::new);
+            self.queues[queue].extend(self.lanes.pop());
         }
     }
 
@@ -101,6 +112,13 @@ impl Stage {
         let (mut moved, mut any_ended) = (false, false);
         for lane in &mut self.lanes {
             moved |= lane.advance(&planner.programs, ports, &mut self.workspace)?;
+            while lane.has_ended()
+                && let Some(next) =
+                    lane.queue().and_then(|queue| self.queues.get_mut(queue)?.pop_front())
+            {
+                *lane = next;
+                lane.advance(&planner.programs, ports, &mut self.workspace)?;
+            }
             any_ended |= lane.has_ended();
         }
         if any_ended {
