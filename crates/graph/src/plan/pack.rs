@@ -12,6 +12,8 @@ use super::{
 pub(super) const TOLERANCE: f64 = 1e-6;
 /// Rounds of negotiation before a goal is given up.
 const ROUNDS: usize = 40;
+/// Up to this many channels are cheap to try from the start.
+const FEW: usize = 8;
 /// How many sets of ports are tried for each tour, the most promising first.
 const PORT_SETS_TRIED: usize = 3;
 
@@ -89,7 +91,7 @@ impl<'a> Packer<'a> {
         let limit = |count: usize| ceilings[count - 1] * count as f64;
         let top = (1..=ceilings.len()).map(limit).fold(0.0, f64::max);
         let mut best = None::<Packing>;
-        let mut attempt = |packer: &mut Self, count, width: Option<f64>, rounds, until| {
+        let mut attempt = |packer: &mut Self, count: usize, width: Option<f64>, rounds, until| {
             let needed = match &best {
                 None => goal.beat * (1.0 + TOLERANCE),
                 Some(best) if count < best.tours.len() => {
@@ -101,7 +103,10 @@ impl<'a> Packer<'a> {
             if needed > ceilings[count - 1] || packer.work >= until {
                 return false;
             }
-            let start = best.as_ref().map_or(&[][..], |best| &best.tours);
+            // The best so far fits as well when each of its channels is split in equal parts.
+            let tours = best.as_ref().map_or(&[][..], |best| &best.tours);
+            let parts = if count > FEW { (count / tours.len().max(1)).max(1) } else { 1 };
+            let start = &Vec::from_iter(tours.iter().cycle().take(parts * tours.len()).cloned());
             let found = packer.negotiate(start, count, width.unwrap_or(needed), rounds, until);
             let Some(found) = found.filter(|found| found.width >= needed) else { return false };
             best = Some(found);
@@ -114,11 +119,20 @@ impl<'a> Packer<'a> {
         for count in at_top.take(2) {
             attempt(self, count, Some(ceilings[count - 1]), ROUNDS, first_part);
         }
-        // Otherwise climb: briefly with few channels, where most gains are, and then in earnest.
-        for (most, rounds) in [(8, ROUNDS / 8), (ceilings.len(), ROUNDS)] {
-            for count in 1..=ceilings.len().min(most) {
-                while attempt(self, count, None, rounds, end) {}
+        // Otherwise climb, briefly at first: with few channels, where most gains are, and then by
+        // adding to parts of those.
+        let mut few = 0;
+        for count in 1..=ceilings.len().min(FEW) {
+            while attempt(self, count, None, ROUNDS / 8, end) {
+                few = count;
             }
+        }
+        let mut count = (2 * few + 1).max(FEW + 1);
+        while count <= ceilings.len() && attempt(self, count, None, ROUNDS / 8, end) {
+            count += 1;
+        }
+        for count in 1..=ceilings.len() {
+            while attempt(self, count, None, ROUNDS, end) {}
         }
         best
     }
