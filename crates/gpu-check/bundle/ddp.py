@@ -56,7 +56,9 @@ def main() -> None:
     if library == "ferrule":
         process = ctypes.CDLL(None)
         ours = ctypes.CDLL(os.environ["LD_PRELOAD"])
-        found, wanted = (ctypes.cast(each.ncclAllReduce, ctypes.c_void_p) for each in (process, ours))
+        found, wanted = (
+            ctypes.cast(each.ncclAllReduce, ctypes.c_void_p) for each in (process, ours)
+        )
         if found.value != wanted.value:
             sys.exit("the preloaded library is not the one that answers")
     with tempfile.TemporaryDirectory() as folder:
