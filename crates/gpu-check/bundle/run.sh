@@ -34,6 +34,8 @@ row() { rows+=("$(printf '%-24s %-10s %s' "$1" "$2" "$3")"); }
 step() {
     local name=$1 limit=$2 start=$SECONDS verdict
     shift 2
+    # The simulator runs on whatever cores are left over.
+    [[ $simulated ]] && limit=$((4 * limit))
     ((limit > budget - start)) && limit=$((budget - start))
     if ((limit < 1)); then
         verdict="NO TIME"

@@ -63,6 +63,7 @@ impl Case {
     /// Checks the result, and that nothing else in either buffer has changed.
     pub(crate) fn verify(&self, crew: &Crew, inputs: &[Vec<u8>]) -> Result<()> {
         crew.wait().with_context(|| format!("{self:?}"))?;
+        let reduced = self.reduced(inputs);
         for kit in crew.kits.iter() {
             let ((_, input_at, output_at), input) =
                 (self.places(kit, crew.size), &inputs[kit.rank as usize]);
@@ -74,7 +75,7 @@ impl Case {
                 compare(kit, &kit.input, input_at, input)
                     .with_context(|| format!("the input of {}", place()))?;
             }
-            if let Some(result) = self.expected(kit.rank, inputs) {
+            if let Some(result) = self.expected(kit.rank, inputs, &reduced) {
                 image[output_at..][..result.len()].copy_from_slice(&result);
             }
             compare(kit, &kit.output, 0, &image)

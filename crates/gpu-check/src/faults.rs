@@ -36,6 +36,12 @@ fn without_the_last(crew: &Crew) -> impl Fn(&Kit) -> Vec<Request> {
     }
 }
 
+/// Says whether the calls were launched. A slow rank may hear of the others' failure first, and
+/// then has that as its communicator's error all the same.
+fn attempt(crew: &Crew, requests: impl Fn(&Kit) -> Vec<Request>) -> bool {
+    crew.submit(requests).is_ok()
+}
+
 fn is_held(kit: &Kit) -> Result<()> {
     std::thread::sleep(Duration::from_millis(100));
     ensure!(!kit.stream.is_idle()?, "rank {}'s stream went on without the result", kit.rank);
@@ -62,11 +68,11 @@ pub(crate) fn abort(crew: &Crew) -> Result<()> {
     for protocol in ["LL", "Simple"] {
         let stuck = crew.with(&[("NCCL_PROTO", protocol)])?;
         // More than one, so that abort also meets a kernel that has not begun.
-        (0..2).try_for_each(|_| stuck.submit(without_the_last(crew)))?;
-        // Rank 0 gives up first, so no other's abort can be what holds or frees it.
-        if crew.kits[0].rank == 0 {
+        let launched = (0..2).all(|_| attempt(&stuck, without_the_last(crew)));
+        if launched && crew.kits[0].rank == 0 {
             is_held(&crew.kits[0])?;
         } else {
+            // Lets rank 0 be the first to give up.
             std::thread::sleep(Duration::from_millis(200));
         }
         recover(&stuck, crew)?;
@@ -75,39 +81,28 @@ pub(crate) fn abort(crew: &Crew) -> Result<()> {
 }
 
 pub(crate) fn mismatch(crew: &Crew) -> Result<()> {
-    let check = |odd: &dyn Fn(&Kit) -> Request, words: &[&str], held: bool| {
-        let confused = crew.with(&[])?;
-        confused.submit(|kit| {
-            vec![if kit.rank == 1 {
-                odd(kit)
-            } else {
-                kit.all_reduce(&kit.input, &kit.output, 100)
-            }]
-        })?;
-        confused
-            .handles
-            .iter()
-            .try_for_each(|handle| fails(handle, ErrorKind::InvalidUsage, words))?;
-        if held {
-            crew.kits.iter().try_for_each(is_held)?;
-        }
-        recover(&confused, crew)
-    };
-    let longer = |kit: &Kit| kit.all_reduce(&kit.input, &kit.output, 101);
-    check(
-        &longer,
-        &["AllReduce(100 x uint32, sum)", "AllReduce(101 x uint32, sum)", "rank 1"],
-        true,
-    )?;
+    let confused = crew.with(&[])?;
+    let count = |kit: &Kit| if kit.rank == 1 { 101 } else { 100 };
+    let launched =
+        attempt(&confused, |kit| vec![kit.all_reduce(&kit.input, &kit.output, count(kit))]);
+    let words = ["AllReduce(100 x uint32, sum)", "AllReduce(101 x uint32, sum)", "rank 1"];
+    confused
+        .handles
+        .iter()
+        .try_for_each(|handle| fails(handle, ErrorKind::InvalidUsage, &words))?;
+    if launched {
+        crew.kits.iter().try_for_each(is_held)?;
+    }
+    recover(&confused, crew)?;
 
     // Each waits for the other to send first, so no slice ever shows the difference.
     let confused = crew.with(&[])?;
-    confused.submit(|kit| {
+    attempt(&confused, |kit| {
         let (kind, output) = (Kind::Collective(Collective::Broadcast), kit.output.address());
         let mut request = kit.request(kind, output, output, 8, DataType::Uint8);
         request.peer = (kit.rank == 0).into();
         vec![request]
-    })?;
+    });
     let words = ["Broadcast(8 bytes, root 0)", "Broadcast(8 bytes, root 1)"];
     confused
         .handles
@@ -121,15 +116,15 @@ pub(crate) fn absence(crew: &Crew) -> Result<()> {
     let name = format!("rank {last}");
 
     let deserted = crew.with(&[])?;
-    deserted.submit(without_the_last(crew))?;
+    attempt(&deserted, without_the_last(crew));
     deserted.members().filter(|(kit, _)| kit.rank == last).for_each(|(_, handle)| handle.abort());
     for (_, handle) in deserted.members().filter(|(kit, _)| kit.rank != last) {
         fails(handle, ErrorKind::Remote, &[&name])?;
     }
     recover(&deserted, crew)?;
 
-    let late = crew.with(&[("NCCL_TIMEOUT", "2"), ("NCCL_ALGO", "OneShot")])?;
-    late.submit(without_the_last(crew))?;
+    let late = crew.with(&[("NCCL_TIMEOUT", "3"), ("NCCL_ALGO", "OneShot")])?;
+    attempt(&late, without_the_last(crew));
     let words = ["NCCL_TIMEOUT", &format!("waiting for {name}"), "AllReduce"];
     late.handles.iter().try_for_each(|handle| fails(handle, ErrorKind::Timeout, &words))?;
     recover(&late, crew)

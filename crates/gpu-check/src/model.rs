@@ -111,7 +111,12 @@ impl Case {
     }
 
     /// What `rank` should get, if anything.
-    pub(crate) fn expected(&self, rank: u32, inputs: &[Vec<u8>]) -> Option<Vec<u8>> {
+    pub(crate) fn expected(
+        &self,
+        rank: u32,
+        inputs: &[Vec<u8>],
+        reduced: &[u8],
+    ) -> Option<Vec<u8>> {
         use Collective::*;
         let own = |whole: &[u8]| {
             whole[rank as usize * self.block_bytes()..][..self.block_bytes()].to_vec()
@@ -122,13 +127,17 @@ impl Case {
             Scatter => own(&inputs[self.root as usize]),
             AllGather | Gather => inputs.concat(),
             AllToAll => inputs.iter().flat_map(|input| own(input)).collect(),
-            AllReduce | Reduce => self.reduce(inputs),
-            ReduceScatter => own(&self.reduce(inputs)),
+            AllReduce | Reduce => reduced.to_vec(),
+            ReduceScatter => own(reduced),
             SendRecv => unreachable!("a case is a collective"),
         })
     }
 
-    fn reduce(&self, inputs: &[Vec<u8>]) -> Vec<u8> {
+    /// All of `inputs` reduced; nothing for a call that only moves data.
+    pub(crate) fn reduced(&self, inputs: &[Vec<u8>]) -> Vec<u8> {
+        if !self.collective.reduces() {
+            return Vec::new();
+        }
         let make = if self.deterministic { Reducer::deterministic } else { Reducer::new };
         let run = |rank: u32, sources: &[Vec<u8>], pre, post| {
             let mut result = vec![0; sources[0].len()];

@@ -31,10 +31,9 @@ pub(crate) fn all_reduce(crew: &Crew) -> Result<()> {
     // Timed on the case's random data, and checked afterwards.
     let large = Case::new(Collective::AllReduce, crew.bytes / 4, 1);
     let inputs = large.prepare(crew)?;
-    let copy = time(crew, || Ok(kit.output.copy_from(&kit.input, crew.bytes, &kit.stream)?))?;
-    large.prepare(crew)?;
     let reduction = time(crew, || crew.submit(|kit| vec![large.request(kit, crew.size)]))?;
     large.verify(crew, &inputs)?;
+    let copy = time(crew, || Ok(kit.output.copy_from(&kit.input, crew.bytes, &kit.stream)?))?;
 
     let (small, calls) = (Case::new(Collective::AllReduce, 256, 2), 20);
     let inputs = small.prepare(crew)?;

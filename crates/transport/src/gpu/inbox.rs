@@ -24,6 +24,7 @@ pub(super) enum Offer {
 }
 
 /// Holding one keeps its memory alive, so a peer that leaves first takes nothing from under a kernel.
+/// CUDA does not promise that of legacy handles, which is one reason why they come second.
 pub(super) enum Inbox {
     Device {
         arena: Arc<Buffer>,
