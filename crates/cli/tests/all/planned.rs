@@ -16,8 +16,9 @@ fn all_reduce(settings: &[(&str, &str)]) -> Ended {
 /// The orders in lines such as `Channel 00/08 : 0 1 3 2`.
 fn rings(log: &str) -> Vec<Vec<u64>> {
     let lines = log.lines().filter(|line| line.contains("INFO Channel") && !line.contains("via"));
-    let order =
-        |line: &str| line.split(" : ").nth(1)?.split(' ').map(|rank| rank.parse().ok()).collect::<Option<_>>();
+    let order = |line: &str| {
+        line.split(" : ").nth(1)?.split(' ').map(|rank| rank.parse().ok()).collect::<Option<_>>()
+    };
     lines.map(|line| order(line).expect(line)).collect()
 }
 
