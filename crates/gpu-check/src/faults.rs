@@ -2,7 +2,7 @@
 
 use crate::crew::{Crew, Kit, until};
 use anyhow::{Context, Result, ensure};
-use ferrule::raw::{Handle, Kind, Request};
+use ferrule::raw::{Handle, Kind, Request, Tuning};
 use ferrule_base::{Collective, DataType, ErrorKind};
 use std::time::Duration;
 
@@ -93,6 +93,19 @@ pub(crate) fn mismatch(crew: &Crew) -> Result<()> {
     if launched {
         crew.kits.iter().try_for_each(is_held)?;
     }
+    recover(&confused, crew)?;
+
+    // The same call, cut differently.
+    let confused = crew.with(&[])?;
+    let ways = ["Ring", "TwoShot"];
+    let tuning = |way| Tuning::default().algorithms(Collective::AllReduce, way);
+    let tunings = [tuning(ways[0])?, tuning(ways[1])?];
+    attempt(&confused, |kit| {
+        let mut request = kit.all_reduce(&kit.input, &kit.output, 100);
+        request.tuning = tunings[usize::from(kit.rank == 1)];
+        vec![request]
+    });
+    confused.handles.iter().try_for_each(|handle| fails(handle, ErrorKind::InvalidUsage, &ways))?;
     recover(&confused, crew)?;
 
     // Each waits for the other to send first, so no slice ever shows the difference.

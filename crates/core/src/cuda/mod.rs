@@ -11,6 +11,7 @@ mod monitor;
 mod planner;
 mod setup;
 mod spill;
+mod stamp;
 
 pub(crate) use device::{Allocation, Device};
 pub(crate) use engine::Engine;

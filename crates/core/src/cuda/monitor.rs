@@ -3,6 +3,7 @@
 //! A call returns once it is launched, and the application may never ask for errors, so one thread
 //! in each process looks at what all its ranks' kernels report. It makes no CUDA call.
 
+use super::stamp::{contrast, plain};
 use crate::{Error, Result};
 use ferrule_base::settings::Settings;
 use ferrule_base::{ErrorKind, Fingerprint, Rank, warn};
@@ -206,6 +207,7 @@ impl Watch {
 
     fn examine(&mut self, block: usize, wait: Wait, now: Instant) -> Result<()> {
         let (mailbox, peer, call) = (&self.duty.mailbox, Rank(wait.peer), wait.call);
+        let named = plain(call);
         let fresh = Stall { first: now, latest: now, has_complained: false, gone: None };
         let stall = self.stalls.entry((block, wait)).or_insert(fresh);
         let waited = now - stall.first;
@@ -217,7 +219,7 @@ impl Watch {
             let (since, reports) = stall.gone.get_or_insert((now, 0));
             *reports += 1;
             if *reports > 3 && (self.neighbours.contains(&peer) || now - *since >= NETWORK_LAG) {
-                return Err(Error::from(absence).context(format_args!("in {call}")));
+                return Err(Error::from(absence).context(format_args!("in {named}")));
             }
         }
         // Ranks that disagree may have chosen different algorithms, and never get a slice to compare.
@@ -242,7 +244,7 @@ impl Watch {
         let (seconds, awaited) = (waited.as_secs_f32(), || mailbox.describe(peer));
         if self.duty.timeout.is_some_and(|limit| waited >= limit) {
             let words = format!(
-                "timed out after {seconds:.1} s (NCCL_TIMEOUT) waiting for {} in {call}",
+                "timed out after {seconds:.1} s (NCCL_TIMEOUT) waiting for {} in {named}",
                 awaited()
             );
             return Err(Error::new(ErrorKind::Timeout, words));
@@ -250,7 +252,7 @@ impl Watch {
         if waited >= FIRST_WARNING * (1 << self.warnings.min(20)) {
             self.warnings += 1;
             warn!(
-                "{} has waited {seconds:.0} s for {} in {call}",
+                "{} has waited {seconds:.0} s for {} in {named}",
                 mailbox.describe(mailbox.rank()),
                 awaited()
             );
@@ -260,6 +262,7 @@ impl Watch {
 
     fn disagreement(&self, peer: Rank, ours: Fingerprint, theirs: Fingerprint) -> Error {
         let mailbox = &self.duty.mailbox;
+        let [ours, theirs] = contrast([ours, theirs]);
         Error::usage(format_args!(
             "ranks disagree: {} made {ours}, but {} made {theirs}",
             mailbox.describe(mailbox.rank()),

@@ -1,5 +1,6 @@
 //! From calls to tasks, with what is worth keeping between calls.
 
+use super::stamp::stamp;
 use crate::Result;
 use crate::call::{Call, Route};
 use crate::raw::{Scalar, Tuning};
@@ -183,7 +184,7 @@ impl Planner {
         }
         let Program { ref outline, mut task, width } = self.programs[&(role, channel)];
         task.geometry = geometry(signature, outline, choice, Channel(channel));
-        task.fingerprint = Fingerprint::new(signature, 0);
+        task.fingerprint = stamp(signature, choice);
         task.reach = [Reach::CONTEXT; 2];
         task.set_protocol(choice.protocol);
         // A thread for each 16 bytes of a chunk, with LL128's eighth to spare; one for each operand.

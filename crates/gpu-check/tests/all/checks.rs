@@ -113,6 +113,24 @@ fn ranks_share_a_gpu() {
 }
 
 #[test]
+fn ranks_of_one_context_read_each_others_buffers_in_place() {
+    let stored = |gpus| {
+        let machine = format!("FERRULE_SIM_COUNTERS=1 FERRULE_SIM_GPUS={gpus}");
+        let text =
+            passes(&format!("{SMALL} {machine} NCCL_ALGO=TwoShot NCCL_PROTO=Simple all-reduce"));
+        let count = |name| -> Option<u64> {
+            let after = text.split_once(name)?.1;
+            after.split(|c: char| !c.is_ascii_digit()).find(|word| !word.is_empty())?.parse().ok()
+        };
+        count("device.store.bytes").expect("counters are printed")
+            + count("peer.store.bytes").unwrap_or(0)
+    };
+    // Through FIFOs a rank stores its result, and as much again for its peer.
+    let (lent, copied) = (stored(1), stored(2));
+    assert!(lent * 3 < copied * 2, "{lent} bytes stored against {copied}");
+}
+
+#[test]
 fn legacy_ipc_stands_in_for_mappable_memory() {
     for cause in ["FERRULE_SIM_VMM=0", "NCCL_CUMEM_ENABLE=0", "FERRULE_SIM_FAIL=cuMemCreate:801"] {
         passes_by(&format!("{cause} --mode processes transfers"), &["P2P/IPC"]);
@@ -189,5 +207,7 @@ fn every_method_survives_weak_memory_on_every_layout() {
 }
 
 fn is_no_report(line: &str) -> bool {
-    !line.contains("cuda-sim[") || line.contains("as FERRULE_SIM_FAIL asks")
+    !line.contains("cuda-sim[")
+        || line.contains("as FERRULE_SIM_FAIL asks")
+        || line.contains("]: kernels=")
 }
