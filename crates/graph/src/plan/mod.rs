@@ -52,8 +52,7 @@ pub const MAX_GPUS: usize = 256;
 pub struct Options {
     /// Whether the job has other hosts, so that channels must pass through network ports.
     pub other_hosts: bool,
-    /// Whether a ring may leave by another port than it entered by, where that gains bandwidth;
-    /// off with `NCCL_CROSS_NIC=0`.
+    /// Whether a ring may leave by another port than it entered by, where that gains bandwidth.
     pub cross_nic: bool,
 }
 

@@ -139,7 +139,7 @@ pub(super) fn parse_text(text: &str) -> Result<Element, Fault> {
             Ok(event) => event,
             Err(error) => {
                 // What follows the document, a shell prompt perhaps, need not be XML.
-                return root.ok_or_else(|| Fault::new(line, format!("broken XML: {error}")));
+                return root.ok_or_else(|| Fault::new(line, broken(&error, open.last())));
             }
         };
         let closed = match &event {
@@ -187,6 +187,25 @@ pub(super) fn parse_text(text: &str) -> Result<Element, Fault> {
                 Some(parent) => parent.children.push(element),
                 None => root = Some(element),
             }
+        }
+    }
+}
+
+/// The cause of a parser's error, which keeps its own account one level down.
+fn broken(error: &quick_xml::Error, innermost: Option<&Element>) -> String {
+    use quick_xml::errors::IllFormedError::MismatchedEndTag;
+    match (error, innermost) {
+        (quick_xml::Error::IllFormed(MismatchedEndTag { found, .. }), Some(open)) => {
+            format!(
+                "</{found:.40}> comes while the <{:.40}> of line {} is open",
+                open.name, open.line
+            )
+        }
+        _ => {
+            let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| {
+                error.source()
+            });
+            format!("broken XML: {:.200}", causes.last().unwrap_or(error).to_string())
         }
     }
 }

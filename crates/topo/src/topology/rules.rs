@@ -13,10 +13,9 @@ pub struct Rules {
     pub gdr_level: Option<PathKind>,
     /// Whether a GPU may send through another GPU's port; off with `NCCL_PXN_DISABLE=1`.
     pub pxn: bool,
-    /// Whether a GPU may forward between two NVLinks; off with `NCCL_NVB_DISABLE=1`.
+    /// Whether a GPU may forward between two NVLinks.
     pub nvb: bool,
-    /// Whether GPUs of one host use the network where that is faster; off with
-    /// `NCCL_NET_DISABLE_INTRA=1`.
+    /// Whether GPUs of one host use the network where that is faster.
     pub net_inside_host: bool,
 }
 

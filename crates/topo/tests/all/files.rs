@@ -69,7 +69,7 @@ fn a_broken_file_gets_its_name_line_and_cause() {
         ("<graphs/>".into(), "line 1: this is a graph file"),
         ("<system version='2'/>".into(), "line 1: version 2"),
         ("<system>\n<cpu numaid='0'>\n".into(), "line 3: the file ends inside the <cpu> of line 2"),
-        (in_cpu("</pci>"), "line 3: broken XML"),
+        (in_cpu("</pci>"), "line 3: </pci> comes while the <cpu> of line 2 is open"),
         (in_cpu("<pci busid=1/>"), "line 3: in <pci>: broken attribute"),
         (in_cpu("<pci/>"), "line 3: <pci> has no busid"),
         (in_cpu("<pci busid='x'/>"), "line 3: busid=\"x\" in <pci> is not a PCI address"),
