@@ -118,14 +118,19 @@ impl Survey {
         self.reports.iter().all(|report| report.all_nvlink)
     }
 
-    /// The network device that `rank` uses on `channel`. A ring may enter a node by one port and
-    /// leave by another, each beside its own GPU.
+    /// The network device that `rank` uses on `channel`: the planned port beside it. A ring may
+    /// enter a node by one port and leave by another, and a tree has a port of its own.
     pub(crate) fn net_device(&self, channel: Channel, rank: Rank) -> usize {
-        let Some(ports) = self.job.ports(Pattern::Ring, channel, rank) else { return 0 };
         let ring = &self.job.rings.orders[channel.index() % self.job.rings.orders.len()];
-        let next = ring.iter().cycle().skip_while(|&&other| other != rank).nth(1);
-        let leaves = next.is_some_and(|&next| self.uses_network(rank, next));
-        (if leaves { ports.exit } else { ports.entry }) as usize
+        let place = ring.iter().position(|&other| other == rank).unwrap_or_default();
+        let crosses = |step: usize| self.uses_network(rank, ring[(place + step) % ring.len()]);
+        let ports = |pattern| self.job.ports(pattern, channel, rank);
+        let port = match (crosses(1), crosses(ring.len() - 1)) {
+            (true, _) => ports(Pattern::Ring).map(|ports| ports.exit),
+            (false, true) => ports(Pattern::Ring).map(|ports| ports.entry),
+            (false, false) => ports(Pattern::Tree).map(|ports| ports.entry),
+        };
+        port.unwrap_or(0) as usize
     }
 }
 
@@ -231,4 +236,36 @@ fn dump(terms: &Terms, setting: &str, path: &Option<String>, text: impl FnOnce()
 
 fn setting_error(source: &str, cause: impl Display) -> Error {
     Error::usage(format_args!("{source}: {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_rank_that_crosses_between_nodes_uses_a_port_beside_it() {
+        let mut rules = Rules::default();
+        (rules.pxn, rules.nvb) = (false, false);
+        let topology = Topology::new(&Machine::dgx_a100(), &rules);
+        let plan = graph::plan::plan(&topology, &Options::for_hosts(2)).unwrap();
+        let ranks: Vec<Rank> = (0..16).map(Rank).collect();
+        let job = join(&[(&plan, &ranks[..8]), (&plan, &ranks[8..])]).unwrap();
+        let survey = Survey { job, reports: Vec::new(), seats: Vec::new() };
+
+        let (layout, mut crossings) = (survey.layout(), 0);
+        for channel in (0..survey.job.rings.orders.len() as u32).map(Channel) {
+            for &rank in &ranks {
+                let ((before, after), tree) =
+                    (layout.ring_neighbours(channel, rank), layout.tree(channel, rank));
+                let mut peers = [before, after].into_iter().chain(tree.parent).chain(tree.children);
+                if peers.any(|peer| survey.uses_network(rank, peer)) {
+                    let path =
+                        topology.gpu_to_net(rank.index() % 8, survey.net_device(channel, rank));
+                    assert!(path.kind <= PathKind::Pxb, "rank {rank} on {channel:?}: {path:?}");
+                    crossings += 1;
+                }
+            }
+        }
+        assert!(crossings >= 32, "{crossings}");
+    }
 }
