@@ -1,6 +1,7 @@
 //! The one error type that callers see.
 
 use ferrule_base::{ErrorKind, log};
+use ferrule_transport::Mailbox;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -36,6 +37,24 @@ impl Error {
     pub fn print_once(&self) {
         if !self.0.printed.swap(true, Ordering::Relaxed) {
             log::error(format_args!("{self}"));
+        }
+    }
+
+    /// Makes a rank's first failure known: prints it, tells the other ranks if it has any, and with
+    /// `exits`, ends the process.
+    pub(crate) fn raise(&self, mailbox: Option<&Mailbox>, exits: bool) {
+        self.print_once();
+        // What went wrong on one rank's own machine is a remote error to the others.
+        let kind = match self.kind() {
+            shared @ (ErrorKind::InvalidUsage | ErrorKind::Timeout) => shared,
+            _ => ErrorKind::Remote,
+        };
+        if let Some(mailbox) = mailbox {
+            mailbox.announce_failure(ferrule_transport::Error::new(kind, self));
+        }
+        if exits {
+            // SAFETY: it runs no handlers, which might wait for this thread or for a held kernel.
+            unsafe { libc::_exit(self.kind() as i32) };
         }
     }
 

@@ -134,18 +134,7 @@ impl Monitor {
         let (mailbox, exits) = (duty.mailbox.clone(), duty.exit_on_error);
         // Announcing may take a while, which an abort must not have to wait out.
         drop(watch);
-        error.print_once();
-        if mailbox.failure().cloned().is_none() {
-            let kind = match error.kind() {
-                shared @ (ErrorKind::InvalidUsage | ErrorKind::Timeout) => shared,
-                _ => ErrorKind::Remote,
-            };
-            mailbox.announce_failure(ferrule_transport::Error::new(kind, error));
-        }
-        if exits {
-            // SAFETY: it runs no handlers, which might wait for the very kernel that is held.
-            unsafe { libc::_exit(error.kind() as i32) };
-        }
+        error.raise(Some(&mailbox), exits);
     }
 }
 

@@ -53,19 +53,8 @@ impl RankState {
             error
         });
         if is_first {
-            error.print_once();
-            if let Some(member) = self.membership.get() {
-                // What went wrong on one rank's own machine is a remote error to the others.
-                let kind = match error.kind() {
-                    shared @ (ErrorKind::InvalidUsage | ErrorKind::Timeout) => shared,
-                    _ => ErrorKind::Remote,
-                };
-                member.mailbox.announce_failure(ferrule_transport::Error::new(kind, error));
-            }
-            if self.settings.exit_on_error {
-                // SAFETY: it runs no handlers, which might wait for this very thread.
-                unsafe { libc::_exit(error.kind() as i32) };
-            }
+            let mailbox = self.membership.get().map(|member| &member.mailbox);
+            error.raise(mailbox, self.settings.exit_on_error);
         }
         error.clone()
     }
