@@ -31,8 +31,15 @@ pub struct Fabric {
 impl Fabric {
     /// Starts a link to `peer`, which must do the same. [`Link::flush`] completes it.
     pub fn link(&self, peer: Rank, channel: Channel) -> Link {
+        self.link_via(peer, channel, 0)
+    }
+
+    /// As [`Self::link`], through this `device` of the network, modulo their number. The peer may
+    /// give another.
+    pub fn link_via(&self, peer: Rank, channel: Channel, device: usize) -> Link {
         let shared = self.shared_memory && self.mailbox.shares_host(peer);
-        self.start(peer, channel, ("host", 0), if shared { Stage::Sharing } else { Stage::Listen })
+        let stage = if shared { Stage::Sharing } else { Stage::Listen };
+        self.start(peer, channel, ("host", device), stage)
     }
 
     /// As [`Self::link`], but for a GPU's proxy: always over the network, through its `device`.
@@ -117,8 +124,9 @@ impl Connecting {
                 Err(gone) => return Err(gone),
             },
             Stage::Listen => {
-                let listening = self.fabric.network.get()?.listen(self.device);
-                let (handle, listener) = listening.map_err(net_error)?;
+                let net = self.fabric.network.get()?;
+                self.device %= net.devices().len();
+                let (handle, listener) = net.listen(self.device).map_err(net_error)?;
                 self.send(&Setup::Listening(handle.0.into()), Vec::new());
                 Stage::Listening(listener)
             }
