@@ -36,6 +36,7 @@ const CLIENTS: &[&str] = &[
 const SYSTEM: &[(&[&str], &str)] = &[
     (&["c++", "--version"], "g++"),
     (&["readelf", "--version"], "binutils"),
+    (&["sh", "-c", "PATH=$PATH:/usr/sbin:/sbin tc -V"], "iproute2"),
     (&["python3", "-m", "pip", "--version"], "python3-pip"),
 ];
 

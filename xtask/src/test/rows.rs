@@ -21,7 +21,7 @@ fn place(folder: &str) -> Option<Place> {
         "crates/core" => 4,
         "crates/capi" | "crates/cli" | "python" => 5,
         _ if folder.starts_with("plugins/") => 5,
-        "xtask" | "tests" | "crates/gpu-check" => return Some(Place::Beside),
+        "xtask" | "tests" | "crates/gpu-check" | "crates/testbed" => return Some(Place::Beside),
         _ if folder.starts_with("crates/cuda-sim") => return Some(Place::Beside),
         _ => return None,
     }))
