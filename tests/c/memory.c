@@ -28,9 +28,8 @@ CASE(a_peer_maps_the_buffer_instead_of_receiving_copies, .ranks = 2) {
   float* data;
   OK(ncclMemAlloc((void**)&data, BYTES));
   EQUAL(shared_mappings_of_at_least(BYTES), 1);
-  /* The first call may still copy, while the ranks learn of each other's buffers. */
-  for (int i = 0; i < 2; i++)
-    OK(ncclAllReduce(data, data, 1 << 20, ncclFloat, ncclSum, comm, NULL));
+  /* Out of place: two ranks that work in place find copying faster. */
+  OK(ncclAllReduce(data, data + (1 << 20), 1 << 20, ncclFloat, ncclSum, comm, NULL));
   EQUAL(shared_mappings_of_at_least(BYTES), 2);
   barrier();
   OK(ncclMemFree(data));

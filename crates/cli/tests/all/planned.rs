@@ -46,13 +46,13 @@ fn the_rings_are_those_that_plan_gives_for_the_dumped_machine() {
 
 #[test]
 fn a_dumped_graph_can_be_edited_and_read_back() {
-    let file = folder("graph").join("graph.xml");
+    let file = folder("graph-at-init").join("graph.xml");
     let path = file.to_str().unwrap();
     let first = rings(&all_reduce(&[("NCCL_GRAPH_DUMP_FILE", path)]).text());
     let swap = |text: String| {
-        text.replace("<gpu dev=\"1\"", "\0")
-            .replace("<gpu dev=\"2\"", "<gpu dev=\"1\"")
-            .replace('\0', "<gpu dev=\"2\"")
+        text.replace("<gpu dev=\"0x1\"", "\0")
+            .replace("<gpu dev=\"0x2\"", "<gpu dev=\"0x1\"")
+            .replace('\0', "<gpu dev=\"0x2\"")
     };
     fs::write(&file, swap(fs::read_to_string(&file).unwrap())).unwrap();
 
@@ -77,7 +77,7 @@ fn a_broken_file_fails_init_with_its_name_and_line() {
         let ended = all_reduce(&[(setting, file.to_str().unwrap())]);
         assert_ne!(ended.status, Some(0));
         assert!(
-            ended.stderr.contains(setting) && ended.stderr.contains("broken.xml:2"),
+            ended.stderr.contains(setting) && ended.stderr.contains("broken.xml: line 2"),
             "{ended:?}"
         );
     }
