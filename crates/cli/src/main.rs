@@ -6,6 +6,7 @@
 mod bench;
 mod env;
 mod plan;
+mod plugin;
 mod topo;
 
 use clap::Parser;
@@ -19,6 +20,7 @@ enum Command {
     Topo(topo::Args),
     Plan(plan::Args),
     Env(env::Args),
+    Plugin(plugin::Args),
 }
 
 fn main() -> ExitCode {
@@ -30,6 +32,7 @@ fn main() -> ExitCode {
         Command::Topo(args) => topo::run(args),
         Command::Plan(args) => plan::run(args),
         Command::Env(args) => env::run(args),
+        Command::Plugin(args) => plugin::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

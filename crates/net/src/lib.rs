@@ -52,7 +52,7 @@ mod types;
 pub use contract::{Connection, Connector, Listener, Net, Plugin, Receiver, Sender};
 pub use error::{Error, ErrorKind, Result};
 pub use host::{Host, Level};
-pub use loader::{Abi, load, load_through};
+pub use loader::{Abi, exported, load, load_through};
 pub use select::{Selected, select};
 pub use types::{Buffer, Handle, Memory, MemoryKind, Properties, Region, Request, Token};
 

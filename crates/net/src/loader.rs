@@ -51,6 +51,15 @@ pub fn load_through(path: impl AsRef<Path>, abi: Abi, host: &Host) -> Result<Box
     start(path.as_ref(), host, |library| library.face(abi))
 }
 
+/// The ABIs that the plugin at `path` has and this host speaks, best first. There is at least one.
+pub fn exported(path: impl AsRef<Path>) -> Result<Vec<Abi>> {
+    let list = Opened::open(path.as_ref()).and_then(|library| {
+        library.best_face()?;
+        Ok(Abi::supported().filter(|abi| library.exports(abi)).collect())
+    });
+    list.map_err(|error| error.context(format_args!("network plugin {}", path.as_ref().display())))
+}
+
 fn start(
     path: &Path,
     host: &Host,

@@ -164,7 +164,7 @@ fn root(text: &str) -> Result<Root, &'static str> {
     }
 }
 
-fn size(text: &str) -> Result<usize, &'static str> {
+pub(crate) fn size(text: &str) -> Result<usize, &'static str> {
     const EXPECTED: &str = "expected a number of bytes, such as 8, 64K, 1.5M or 2G";
     let text = text.trim().to_ascii_uppercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));

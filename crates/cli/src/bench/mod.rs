@@ -13,7 +13,7 @@ mod report;
 mod wire;
 mod worker;
 
-pub(crate) use args::Args;
+pub(crate) use args::{Args, size};
 
 use anyhow::{Context, Result, ensure};
 use case::Case;
@@ -28,7 +28,7 @@ const SHORTEST_TIMING: f64 = 0.005;
 
 /// A run that went wrong although its input was good.
 #[derive(Debug)]
-pub(crate) struct Failed(String);
+pub(crate) struct Failed(pub String);
 
 impl std::fmt::Display for Failed {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -3,6 +3,7 @@
 mod bench;
 mod env;
 mod planned;
+mod plugin;
 mod topo;
 
 use std::io::Read;

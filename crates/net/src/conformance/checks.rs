@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::Outcome;
-use super::rig::{BLANK, Checked, Message, Rig, ensure, is_blank};
-use crate::{Error, Memory, Region};
+use super::link::{BLANK, Link, Message};
+use super::rig::{Checked, Rig, ensure};
+use super::{Outcome, victim};
+use crate::{Error, Memory, MemoryKind, Region};
 
 pub(super) type Check = fn(&Rig) -> Checked;
 
@@ -23,7 +24,10 @@ pub(super) const ALL: &[(&str, Check)] = &[
     ("close after send", close_after_send),
     ("close in flight", close_in_flight),
     ("lost peer", lost_peer),
+    (KILLED_PEER, victim::killed_peer),
 ];
+
+pub(super) const KILLED_PEER: &str = "killed peer";
 
 /// How long to watch for something that must not happen.
 const A_WHILE: Duration = Duration::from_millis(30);
@@ -91,15 +95,16 @@ fn oversized_receives(rig: &Rig) -> Checked {
 
 fn undersized_receive(rig: &Rig) -> Checked {
     let mut link = rig.link(&[Message { size: 48, room: 32, tag: 0 }])?;
+    let is_received = |link: &Link| !link.receives.done.is_empty();
     let outcome = rig.poll_for(rig.options.patience, || {
-        link.step_receiver()?;
-        link.step_sender()?;
-        Ok::<_, Error>(link.receives.is_finished().then_some(()))
+        link.step()?;
+        Ok::<_, Error>((is_received(&link) || rig.is_awaited()).then_some(()))
     });
+    let is_reported = rig.at_either_end(outcome.is_err())?;
     link.receiver = None;
-    ensure!(is_blank(&link.receives.memory[32..]), "48 bytes overran a receive of 32");
-    ensure!(outcome != Ok(Some(())), "a receive of 32 bytes succeeded with a message of 48");
-    ensure!(outcome.is_err(), "neither end reported a message of 48 bytes to a receive of 32");
+    ensure!(link.is_blank_from(32)?, "48 bytes overran a receive of 32");
+    ensure!(!is_received(&link), "a receive of 32 bytes succeeded with a message of 48");
+    ensure!(is_reported, "neither end reported a message of 48 bytes to a receive of 32");
     Ok(())
 }
 
@@ -112,18 +117,20 @@ fn tags(rig: &Rig) -> Checked {
     }
     let group = (0..count).map(|i| Message { size: 10 + i, room: 32, tag: 100 + i as i32 });
     let mut link = rig.link(&group.collect::<Vec<_>>())?;
-    let Some(mut receiver) = link.receiver.take() else { return Ok(()) };
-    let reversed: Vec<_> = link.receives.buffers.iter().rev().copied().collect();
-    // SAFETY: the buffers are registered, and `receiver` is dropped before `link`.
-    let request = rig.wait("irecv_group", || Ok(unsafe { receiver.irecv_group(&reversed) }?))?;
-    let mut sizes = vec![usize::MAX; count];
-    rig.wait("a grouped receive", || {
-        link.step_sender()?;
-        Ok(receiver.test_group(request, &mut sizes)?.then_some(()))
-    })?;
-    link.receives.done.extend(sizes.iter().rev());
-    link.finish(rig)?;
-    link.verify()
+    if let Some(mut receiver) = link.receiver.take() {
+        let reversed: Vec<_> = link.receives.buffers.iter().rev().copied().collect();
+        // SAFETY: the buffers are registered, and `receiver` is dropped before `link`.
+        let request =
+            rig.wait("irecv_group", || Ok(unsafe { receiver.irecv_group(&reversed) }?))?;
+        let mut sizes = vec![usize::MAX; count];
+        rig.wait("a grouped receive", || {
+            link.step()?;
+            Ok(receiver.test_group(request, &mut sizes)?.then_some(()))
+        })?;
+        link.receives.done.extend(sizes.iter().rev());
+        link.receiver = Some(receiver);
+    }
+    link.finish(rig)
 }
 
 /// A full queue says "not now"; it neither fails nor loses a message.
@@ -133,76 +140,94 @@ fn full_queues(rig: &Rig) -> Checked {
     let mut link = rig.link(&messages)?;
     link.window = count;
     link.post_sends()?;
+    rig.meet()?;
     link.post_receives()?;
-    link.finish(rig)?;
-    link.verify()
+    link.finish(rig)
 }
 
 fn registration(rig: &Rig) -> Checked {
     let mut link = rig.link(&[Message::exact(rig.at_most(10_000)?)])?;
     link.deregister()?;
     // Overlapping, unaligned regions come and go, leaving the one that is used.
-    let (start, len) = (link.receives.memory.as_mut_ptr(), link.receives.memory.len());
-    let Some(receiver) = &mut link.receiver else { return Ok(()) };
-    let mut regions = Vec::new();
-    for skip in 0..32 {
+    let (whole, mut regions) = (link.receives.block.memory(), Vec::new());
+    if let Some(receiver) = &mut link.receiver {
         // SAFETY: the memory outlives the receiver.
-        regions.push(unsafe {
-            receiver.register(Memory::host(start.wrapping_add(skip), len - skip))
-        }?);
+        let register = |skip| unsafe { receiver.register(without_first(whole, skip)) };
+        regions = (0..32).map(register).collect::<Result<_, _>>()?;
     }
     link.register()?;
     for region in regions {
         link.receiver.iter_mut().try_for_each(|receiver| receiver.deregister(region))?;
     }
     link.finish(rig)?;
-    link.verify()?;
     link.deregister()?;
 
-    if !rig.device()?.registration_pins {
+    if !rig.at_either_end(rig.device()?.registration_pins || rig.options.memory.is_some())? {
         let mut link = rig.link(&[Message::exact(100)])?;
         link.deregister()?;
-        link.sends.buffers[0].region = Region::NONE;
-        link.receives.buffers[0].region = Region::NONE;
+        for buffer in link.sends.buffers.iter_mut().chain(&mut link.receives.buffers) {
+            buffer.region = Region::NONE;
+        }
         link.finish(rig)?;
-        link.verify()?;
     }
     Ok(())
+}
+
+fn without_first(memory: Memory, bytes: usize) -> Memory {
+    let kind = match memory.kind {
+        MemoryKind::DmaBuf { fd, offset } => {
+            MemoryKind::DmaBuf { fd, offset: offset + bytes as u64 }
+        }
+        kind => kind,
+    };
+    Memory { ptr: memory.ptr.wrapping_add(bytes), len: memory.len - bytes, kind }
 }
 
 /// A rank may leave as soon as its last send is done.
 fn close_after_send(rig: &Rig) -> Checked {
     let mut link = rig.link(&[rig.at_most(1 << 20)?, 1000].map(Message::exact))?;
     rig.wait("the sends", || {
-        link.step_receiver()?;
-        link.step_sender()?;
+        link.step()?;
         Ok(link.sends.is_finished().then_some(()))
     })?;
     link.sender = None;
-    link.sends.memory.fill(0);
-    link.finish(rig)?;
-    link.verify()
+    link.sends.block.fill(0)?;
+    link.finish(rig)
 }
 
 fn close_in_flight(rig: &Rig) -> Checked {
     let mut link = rig.link(&[Message::exact(rig.at_most(1 << 20)?); 4])?;
     link.post_receives()?;
+    rig.meet()?;
     link.post_sends()?;
+    rig.meet()?;
     link.receiver = None;
-    link.receives.memory.fill(BLANK);
+    link.receives.block.fill(BLANK)?;
+    rig.meet()?;
     // The sender may or may not notice.
-    let _ = rig.poll_for(A_WHILE, || link.step_sender().map(|()| None::<()>));
+    let _ = rig.poll_for(A_WHILE, || link.step().map(|()| None::<()>));
     link.sender = None;
-    ensure!(is_blank(&link.receives.memory), "a buffer was written after its receiver was closed");
+    rig.meet()?;
+    ensure!(link.is_blank_from(0)?, "a buffer was written after its receiver was closed");
     rig.transfer(&[Message::exact(8)])
 }
 
 fn lost_peer(rig: &Rig) -> Checked {
     let mut link = rig.link(&[Message::exact(8)])?;
     link.post_receives()?;
+    rig.meet()?;
     link.sender = None;
+    rig.meet()?;
+    expect_loss(rig, &mut link)
+}
+
+/// The sender of `link` has gone without sending its last message.
+pub(super) fn expect_loss(rig: &Rig, link: &mut Link) -> Checked {
+    if !link.receives.is_here() {
+        return Ok(());
+    }
     let outcome = rig.poll_for(rig.options.patience / 4, || {
-        link.step_receiver().map(|()| link.receives.is_finished().then_some(()))
+        link.step().map(|()| link.receives.is_finished().then_some(()))
     });
     match outcome {
         Err(_) => Ok(()),

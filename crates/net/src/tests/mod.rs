@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use abi_stable::library::{AbiHeaderRef, LibHeader};
 
-use crate::conformance::{self, Options, Outcome};
+use crate::conformance::{self, Options, Outcome, Peer, Report};
 use crate::nccl::{self, table::Table};
 use crate::*;
 use mock::{FAULTS, Fault, Mock};
@@ -40,12 +40,23 @@ fn pair(net: &dyn Net, fault: Fault) -> (Box<dyn Sender>, Box<dyn Receiver>) {
     (sender, std::iter::repeat_with(|| listener.accept().unwrap()).flatten().next().unwrap())
 }
 
+/// The reports of two threads that each hold one end, as two hosts would.
+fn apart(net: &Arc<dyn Net>, options: &Options) -> [Report; 2] {
+    let ends = Peer::pair().unwrap().map(|peer| {
+        let (net, options) = (net.clone(), Options { peer: Some(peer), ..options.clone() });
+        std::thread::spawn(move || conformance::run(net, &options))
+    });
+    ends.map(|end| end.join().unwrap())
+}
+
 #[test]
 fn a_sound_back_end_with_groups_conforms_through_both_abis() {
     for net in each_abi() {
-        let report = conformance::run(net, &Options { max_message: 100_000, ..Options::default() });
-        assert!(report.findings.iter().all(|it| it.outcome == Outcome::Passed), "{report}");
-        assert!(report.passed());
+        let options = Options { max_message: 100_000, ..Options::default() };
+        for report in apart(&net, &options).into_iter().chain([conformance::run(net, &options)]) {
+            assert!(report.findings.iter().all(|it| it.outcome == Outcome::Passed), "{report}");
+            assert!(report.passed());
+        }
     }
 }
 
@@ -112,5 +123,12 @@ fn each_planted_fault_fails_the_check_meant_for_it() {
         }
         let report = conformance::run(net.clone(), &options);
         assert!(!report.passed() && report.to_string().contains(words), "{fault:?}: {report}");
+
+        // Apart, the ends race: one may have read a message before the other spoils it.
+        if !matches!(fault, Fault::Reorders | Fault::LosesSentOnClose) {
+            for report in apart(&net, &options) {
+                assert!(report.to_string().contains(words), "{fault:?}, apart: {report}");
+            }
+        }
     }
 }

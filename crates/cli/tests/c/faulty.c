@@ -1,0 +1,25 @@
+/* The example C plugin, with the fault that the variable FAULT names. */
+
+#define _GNU_SOURCE
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#define HAS(fault) (!strcmp(getenv("FAULT"), fault))
+#define send(fd, data, size, flags) send(fd, data, size, HAS("sigpipe") ? 0 : flags)
+#include "example.c"
+
+static ncclResult_t faulty_test(void *oldest, int *done, int *sizes) {
+  struct request *request = oldest;
+  int receives = !request->comm->sends;
+  if (HAS("crash") && request->room == 0) *(volatile char *)request->room = 0;
+  ncclResult_t result = net_test(oldest, done, sizes);
+  if (HAS("flipped bit") && *done && receives && request->size > 5000) request->data[5000] ^= 1;
+  if (HAS("half a message") && result == ncclRemoteError && receives && request->moved) {
+    *done = 1, sizes[0] = request->size, request->comm = NULL;
+    return ncclSuccess;
+  }
+  return result;
+}
+
+__attribute__((constructor)) static void plant(void) { ncclNetPlugin_v12.test = faulty_test; }
