@@ -1,9 +1,11 @@
-//! `cargo xtask compare`: one timing loop, `xtask/c/compare.c`, run on Ferrule and on its peers.
+//! `cargo xtask compare`: one timing loop, in `xtask/c/compare`, run on Ferrule and on its peers.
 //!
 //! A shared machine's speed drifts, so the libraries take turns and only ratios are compared.
 
 mod contenders;
+mod mpi;
 mod report;
+mod suite;
 
 use crate::dist;
 use anyhow::{Context, Result, bail, ensure};
@@ -11,10 +13,31 @@ use clap::ValueEnum;
 use contenders::{Contender, Peer};
 use report::{Report, Timings};
 use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::thread;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: cargo xtask compare --ranks 4 --sizes 8,1M --peers openmpi,mpich")]
 pub(crate) struct Args {
+    #[command(flatten)]
+    job: Job,
+    /// What to run beside Ferrule; with no value, nothing
+    #[arg(long, value_enum, value_delimiter = ',', num_args = 0.., default_values_t = Peer::USUAL)]
+    peers: Vec<Peer>,
+    /// Run each job of docs/performance.md, and end with a table of their ratios
+    #[arg(long, conflicts_with_all = ["ranks", "transport", "collective", "mem_alloc"])]
+    suite: bool,
+    /// Plot the suite's ratios into this file
+    #[arg(long, value_name = "FILE", requires = "suite")]
+    svg: Option<PathBuf>,
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+}
+
+/// What each library is asked to do.
+#[derive(Clone, clap::Args)]
+struct Job {
     /// Processes; rank r is pinned to core r mod cores
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(2..=1024))]
     ranks: u32,
@@ -22,9 +45,10 @@ pub(crate) struct Args {
     transport: Transport,
     #[arg(long, default_value = "all_reduce", value_parser = COLLECTIVES)]
     collective: String,
-    /// Sizes of the call's larger buffer, in bytes, with K, M or G for powers of 1024
-    #[arg(long, value_delimiter = ',', default_value = "8,1K,64K,1M,16M,128M", value_parser = size)]
-    sizes: Vec<u64>,
+    /// Sizes of the call's larger buffer, in bytes, with K, M or G for powers of 1024; or `all`, for
+    /// each power of two from 8 to 256M and the sizes one element either side
+    #[arg(long, default_value = "8,1K,64K,1M,16M,128M", value_parser = sizes)]
+    sizes: Sizes,
     /// Turns that each library gets; the median counts
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     repetitions: u32,
@@ -34,14 +58,10 @@ pub(crate) struct Args {
     /// Take Ferrule's buffers from ncclMemAlloc
     #[arg(long)]
     mem_alloc: bool,
-    /// The peers to run; with no value, none
-    #[arg(long, value_enum, value_delimiter = ',', num_args = 0..)]
-    #[arg(default_value = "openmpi,ucx,ucc,mpich")]
-    peers: Vec<Peer>,
-    /// Print JSON instead of the table
-    #[arg(long)]
-    json: bool,
 }
+
+#[derive(Clone)]
+struct Sizes(Vec<u64>);
 
 const COLLECTIVES: [&str; 6] =
     ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "alltoall"];
@@ -59,55 +79,62 @@ enum Transport {
     Tcp,
 }
 
-impl Args {
+impl Job {
     fn buffers(&self) -> &'static str {
         if self.mem_alloc { "ncclMemAlloc" } else { "malloc" }
+    }
+
+    fn is_crowded(&self) -> bool {
+        self.ranks as usize > thread::available_parallelism().map_or(1, usize::from)
     }
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
-    let mut contenders = vec![contenders::ferrule(&dist::build()?, &args)?];
-    for peer in &args.peers {
-        match peer.prepare(&args) {
-            Ok(contender) => contenders.push(contender),
-            Err(error) => eprintln!("leaving out {}: {error:#}", peer.name()),
-        }
+    let dist = dist::build()?;
+    if args.suite {
+        return suite::run(&dist, &args);
     }
-    ensure!(contenders.len() > 1 || args.peers.is_empty(), "no peer can run here");
-
-    let mut timings: Vec<_> = contenders.iter().map(|c| Timings::new(c.name, &c.version)).collect();
-    for repetition in 0..args.repetitions as usize {
-        if io::stderr().is_terminal() {
-            eprint!("repetition {} of {}\r", repetition + 1, args.repetitions);
-        }
-        // Each repetition starts with another library, so that none always runs first.
-        for index in (0..contenders.len()).map(|turn| (turn + repetition) % contenders.len()) {
-            let timing = &mut timings[index];
-            if timing.failure.is_some() {
-                continue;
-            }
-            match time(&contenders[index], &args) {
-                Ok(times) => timing.runs.push(times),
-                Err(error) if index == 0 => return Err(error.context("Ferrule failed")),
-                Err(error) => timing.failure = Some(format!("{error:#}")),
-            }
-        }
-    }
-
-    let report = Report { args: &args, ours: &timings[0], peers: &timings[1..] };
-    if args.json {
-        println!("{:#}", report.json());
-    } else {
-        print!("{report}");
-    }
+    race(&dist, args.job, &args.peers)?.print(args.json);
     Ok(())
 }
 
+fn race(dist: &Path, job: Job, peers: &[Peer]) -> Result<Report> {
+    let mut contenders = vec![contenders::ferrule(dist, &job)?];
+    for peer in peers {
+        match peer.prepare(&job, &contenders[0]) {
+            Ok(prepared) => contenders.extend(prepared),
+            Err(error) => {
+                let name = peer.to_possible_value().expect("each peer has a name");
+                eprintln!("leaving out {}: {error:#}", name.get_name());
+            }
+        }
+    }
+    ensure!(contenders.len() > 1 || peers.is_empty(), "no peer can run here");
+
+    let timings = contenders.iter().map(|one| Timings::new(&one.name, &one.version)).collect();
+    let mut report = Report { job, timings };
+    for repetition in 0..report.job.repetitions as usize {
+        if io::stderr().is_terminal() {
+            eprint!("repetition {} of {}\r", repetition + 1, report.job.repetitions);
+        }
+        // Each repetition starts with another library, so that none always runs first.
+        for index in (0..contenders.len()).map(|turn| (turn + repetition) % contenders.len()) {
+            if repetition > 0 && report.is_out(index) {
+                continue;
+            }
+            match time(&contenders[index], &report.job) {
+                Ok(times) => report.timings[index].runs.push(times),
+                Err(error) if index == 0 => return Err(error.context("Ferrule failed")),
+                Err(error) => report.timings[index].failure = Some(format!("{error:#}")),
+            }
+        }
+    }
+    Ok(report)
+}
+
 /// One run's microseconds for each size.
-fn time(contender: &Contender, args: &Args) -> Result<Vec<f64>> {
-    let mut command = contender.command();
-    command.arg(args.ranks.to_string()).args([&args.collective, &args.inputs]).arg(args.buffers());
-    command.args(args.sizes.iter().map(u64::to_string));
+fn time(contender: &Contender, job: &Job) -> Result<Vec<f64>> {
+    let mut command = contender.command(job);
     let output = command.output().with_context(|| format!("cannot start {command:?}"))?;
     let complaints = String::from_utf8_lossy(&output.stderr);
     match output.status.code() {
@@ -121,8 +148,17 @@ fn time(contender: &Contender, args: &Args) -> Result<Vec<f64>> {
         .lines()
         .filter_map(|line| line.strip_prefix("time ")?.split_once(' ')?.1.parse().ok())
         .collect();
-    ensure!(times.len() == args.sizes.len(), "times are missing from:\n{printed}");
+    ensure!(times.len() == job.sizes.0.len(), "times are missing from:\n{printed}");
     Ok(times)
+}
+
+fn sizes(text: &str) -> Result<Sizes, String> {
+    if text == "all" {
+        let powers =
+            (3..=28).flat_map(|power| [-4, 0, 4].map(|step| ((1_i64 << power) + step) as u64));
+        return Ok(Sizes(powers.collect()));
+    }
+    text.split(',').map(size).collect::<Result<_, _>>().map(Sizes)
 }
 
 fn size(text: &str) -> Result<u64, String> {
