@@ -7,6 +7,7 @@ mod bench;
 mod env;
 mod plan;
 mod plugin;
+mod run;
 mod topo;
 
 use clap::Parser;
@@ -20,6 +21,7 @@ enum Command {
     Topo(topo::Args),
     Plan(plan::Args),
     Env(env::Args),
+    Run(run::Args),
     Plugin(plugin::Args),
 }
 
@@ -32,6 +34,7 @@ fn main() -> ExitCode {
         Command::Topo(args) => topo::run(args),
         Command::Plan(args) => plan::run(args),
         Command::Env(args) => env::run(args),
+        Command::Run(args) => run::run(args),
         Command::Plugin(args) => plugin::run(args),
     };
     match outcome {

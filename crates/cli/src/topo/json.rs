@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use ferrule_topo::{P2p, Path};
+use ferrule_topo::{DeviceKind, P2p, Path};
 use serde::{Serialize, Serializer};
 
 use super::source::Study;
@@ -10,12 +10,31 @@ use super::source::Study;
 #[derive(Serialize)]
 struct Report<'a> {
     name: Option<&'a str>,
+    devices: Vec<Device<'a>>,
+    links: Vec<Link>,
     gpus: Vec<Gpu>,
     nets: Vec<Net<'a>>,
     gpu_to_gpu: Matrix<'a>,
     gpu_to_net: Matrix<'a>,
     net_to_gpu: Matrix<'a>,
     notes: &'a [String],
+}
+
+#[derive(Serialize)]
+struct Device<'a> {
+    kind: &'static str,
+    label: &'a str,
+    busid: Option<String>,
+    /// An index into `devices`, as a link's ends are.
+    parent: Option<usize>,
+}
+
+#[derive(Serialize)]
+struct Link {
+    source: usize,
+    target: usize,
+    kind: String,
+    bandwidth: f64,
 }
 
 #[derive(Serialize)]
@@ -69,6 +88,26 @@ pub(super) fn write(
     let (gpus, nets) = (topology.gpus(), topology.nets());
     let report = Report {
         name: machine.name.as_deref(),
+        devices: Vec::from_iter(topology.devices().iter().map(|device| Device {
+            kind: match device.kind {
+                DeviceKind::Cpu(_) => "cpu",
+                DeviceKind::Switch => "switch",
+                DeviceKind::Gpu { .. } => "gpu",
+                DeviceKind::Nic => "nic",
+                DeviceKind::Port => "port",
+                DeviceKind::NvSwitch => "nvswitch",
+                _ => "junction",
+            },
+            label: &device.label,
+            busid: device.bus_id.map(|bus_id| bus_id.to_string()),
+            parent: device.parent.map(|parent| parent.0),
+        })),
+        links: Vec::from_iter(topology.links().iter().map(|link| Link {
+            source: link.from.0,
+            target: link.to.0,
+            kind: link.kind.to_string(),
+            bandwidth: link.bandwidth,
+        })),
         gpus: Vec::from_iter(gpus.iter().map(|entry| Gpu {
             rank: entry.rank,
             busid: entry.bus_id.to_string(),
