@@ -1,0 +1,1 @@
+"""The compiled files. The native module is here so that it finds the plugins beside itself."""
