@@ -1,5 +1,6 @@
 //! `cargo xtask gpu-bundle`: prebuilt checks and benchmarks, to carry to a machine with a GPU.
 
+use crate::release::Release;
 use crate::{dist, shell, sim};
 use anyhow::{Context, Result, ensure};
 use std::fs;
@@ -16,26 +17,27 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
+    let release = Release::default();
     if args.check {
-        return check();
+        return check(&release);
     }
-    eprintln!("built {}; run its run.sh on a machine with a GPU", build()?.display());
+    eprintln!("built {}; run its run.sh on a machine with a GPU", build(&release)?.display());
     Ok(())
 }
 
 /// Builds the bundle and runs it under the simulator, so that it cannot rot.
-pub(crate) fn check() -> Result<()> {
-    let mut command = Command::new(build()?.join("run.sh"));
+pub(crate) fn check(release: &Release) -> Result<()> {
+    let mut command = Command::new(build(release)?.join("run.sh"));
     command.arg(shell::target_dir().join("gpu-results"));
     shell::run(command.envs(sim::environment(Some(1), None)?))
 }
 
-fn build() -> Result<PathBuf> {
-    let dist = dist::build()?;
+fn build(release: &Release) -> Result<PathBuf> {
+    let dist = dist::build_as(release)?;
     let sources = shell::root().join("crates/gpu-check/bundle");
-    let checker = executable(&["build", "--release", "--package", "ferrule-gpu-check"])?;
-    let vectors =
-        executable(&["test", "--no-run", "--package", "ferrule-cuda-sim", "--test", "all"])?;
+    let checker = executable(release.cargo()?.args(["--package", "ferrule-gpu-check"]))?;
+    let vectors = ["test", "--no-run", "--package", "ferrule-cuda-sim", "--test", "all"];
+    let vectors = executable(shell::cargo().args(vectors).args(dist::locked()))?;
     let files = [
         (sources.join("run.sh"), "run.sh"),
         (sources.join("ddp.py"), "ddp.py"),
@@ -62,11 +64,9 @@ fn build() -> Result<PathBuf> {
     Ok(bundle)
 }
 
-/// The program that cargo builds, given `arguments`.
-fn executable(arguments: &[&str]) -> Result<PathBuf> {
-    let mut cargo = shell::cargo();
-    cargo.args(arguments).args(dist::locked()).arg("--message-format=json-render-diagnostics");
-    let messages = shell::output(&mut cargo)?;
+/// The program that `cargo` builds.
+fn executable(cargo: &mut Command) -> Result<PathBuf> {
+    let messages = shell::output(cargo.arg("--message-format=json-render-diagnostics"))?;
     let mut paths = messages.lines().filter_map(|line| {
         let message: serde_json::Value = serde_json::from_str(line).ok()?;
         message["executable"].as_str().map(PathBuf::from)

@@ -4,11 +4,15 @@ mod bench;
 mod compare;
 mod dist;
 mod gpu_bundle;
+mod install;
+mod package;
 mod ptx;
+mod release;
 mod shell;
 mod sim;
 mod test;
 mod tools;
+mod wheel;
 
 use clap::Parser;
 
@@ -21,6 +25,12 @@ enum Chore {
     Test(test::Args),
     /// Make a release build in dist/
     Dist(dist::Args),
+    /// Build, then install the library, plugins, headers and command under a prefix
+    Install(install::Args),
+    /// Make the Python wheel in dist/wheels/
+    Wheel(wheel::Args),
+    /// Make the tarball and the .deb in dist/packages/
+    Package(package::Args),
     /// Run a command with simulated GPUs behind libcuda.so.1
     Sim(sim::Args),
     /// Write dist/gpu-bundle/, the checks and benchmarks to carry to a real GPU
@@ -36,6 +46,9 @@ fn main() -> anyhow::Result<()> {
         Chore::Bench(args) => bench::run(args),
         Chore::Test(args) => test::run(args),
         Chore::Dist(args) => dist::run(args),
+        Chore::Install(args) => install::run(args),
+        Chore::Wheel(args) => wheel::run(args),
+        Chore::Package(args) => package::run(args),
         Chore::Sim(args) => sim::run(args),
         Chore::GpuBundle(args) => gpu_bundle::run(args),
         Chore::Ptx(args) => ptx::run(args),

@@ -1,9 +1,27 @@
 //! Running other programs from the workspace's root.
 
 use anyhow::{Context, Result, ensure};
-use std::env;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+use std::{env, fs};
+
+/// Words that run a command in a network of its own, with only `lo`, where the system allows that.
+/// Settings keep all data on `lo` anyway, but launchers listen on any other interface.
+pub(crate) static ISOLATION: LazyLock<&[&str]> = LazyLock::new(|| {
+    const WORDS: &[&str] = &[
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        r#"ip link set lo up && exec "$@""#,
+        "sh",
+    ];
+    let trial = Command::new(WORDS[0]).args(&WORDS[1..]).arg("true").output();
+    if trial.is_ok_and(|trial| trial.status.success()) { WORDS } else { &[] }
+});
 
 /// The workspace's root.
 pub(crate) fn root() -> &'static Path {
@@ -35,4 +53,21 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
     let output = output.with_context(|| format!("cannot start {command:?}"))?;
     ensure!(output.status.success(), "{command:?} ended with {}", output.status);
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+pub(crate) fn on_path(program: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(program)).find(|path| path.is_file())
+}
+
+/// Makes `folder` anew, with nothing in it.
+pub(crate) fn empty_folder(folder: PathBuf) -> Result<PathBuf> {
+    let removed = if folder.exists() { fs::remove_dir_all(&folder) } else { Ok(()) };
+    let made = removed.and_then(|()| fs::create_dir_all(&folder));
+    made.with_context(|| format!("making {}", folder.display()))?;
+    Ok(folder)
+}
+
+pub(crate) fn write_program(path: &Path, script: &str) -> Result<()> {
+    fs::write(path, script)?;
+    Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
 }

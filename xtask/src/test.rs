@@ -59,7 +59,7 @@ fn full(stages: &mut Stages, slow: bool) -> Result<()> {
     };
     stages.run("build tests", || shell::run(tests().arg("--no-run")))?;
     stages.run("tests", || shell::run(&mut tests()))?;
-    stages.run("GPU bundle, simulated", gpu_bundle::check)?;
+    stages.run("GPU bundle, simulated", || gpu_bundle::check(&Default::default()))?;
     if slow {
         stages.run("slow tests", || shell::run(tests().args(["--tests", "--", "--ignored"])))?;
     }

@@ -46,3 +46,13 @@ pub(crate) fn pip(name: &str, arguments: &[&str]) -> Result<PathBuf> {
         shell::run(Command::new("python3").args(install).arg(folder).args(arguments))
     })
 }
+
+/// A conda environment that holds `packages` from conda-forge.
+pub(crate) fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    cached(name, packages, |folder| {
+        let conda = ["micromamba", "mamba", "conda"].into_iter().find_map(shell::on_path);
+        let mut create = Command::new(conda.context("no micromamba, mamba or conda on PATH")?);
+        create.args(["create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge"]);
+        shell::output(create.arg("--prefix").arg(folder).args(packages)).map(drop)
+    })
+}

@@ -2,31 +2,14 @@
 
 use super::mpi::Mpi;
 use super::{Job, Transport};
-use crate::shell;
+use crate::shell::{self, ISOLATION};
 use anyhow::{Context, Result, ensure};
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::LazyLock;
 
 pub(super) const RUN_LIMIT_SECONDS: u32 = 120;
-
-/// Words that run a command in a network of its own, with only `lo`, where the system allows that.
-/// Settings keep all data on `lo` anyway, but Open MPI's launcher listens on any other interface.
-static ISOLATION: LazyLock<&[&str]> = LazyLock::new(|| {
-    const WORDS: &[&str] = &[
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "sh",
-        "-c",
-        r#"ip link set lo up && exec "$@""#,
-        "sh",
-    ];
-    let trial = Command::new(WORDS[0]).args(&WORDS[1..]).arg("true").output();
-    if trial.is_ok_and(|trial| trial.status.success()) { WORDS } else { &[] }
-});
 
 /// What Ferrule can be timed beside.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]

@@ -2,9 +2,9 @@
 
 use super::contenders::{Contender, compile};
 use super::{Job, Transport};
-use crate::{shell, tools};
+use crate::shell::{self, on_path};
+use crate::tools;
 use anyhow::{Context, Result, ensure};
-use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -169,13 +169,7 @@ impl Family {
 
     /// Our pinned version from conda-forge if it can be had, else what is on `PATH`.
     fn find(&self) -> Result<Installation> {
-        let conda = ["micromamba", "mamba", "conda"].into_iter().find_map(on_path);
-        let pinned = tools::cached(self.name, self.conda_packages, |folder| {
-            let mut create = Command::new(conda.context("no micromamba, mamba or conda on PATH")?);
-            create.args(["create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge"]);
-            shell::output(create.arg("--prefix").arg(folder).args(self.conda_packages)).map(drop)
-        });
-        let why_not = match pinned {
+        let why_not = match tools::conda(self.name, self.conda_packages) {
             Ok(folder) => {
                 let found = self.identify(folder.join("bin/mpicc"), folder.join("bin/mpirun"));
                 return found.with_context(|| format!("{} is damaged", folder.display()));
@@ -195,8 +189,4 @@ impl Family {
         let version = rest.split_whitespace().find(|word| word.starts_with(char::is_numeric))?;
         Some(Installation { compiler, launcher, version: version.into() })
     }
-}
-
-fn on_path(program: &str) -> Option<PathBuf> {
-    env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(program)).find(|path| path.is_file())
 }
