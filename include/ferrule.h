@@ -18,6 +18,11 @@ const char* ferruleGetVersionString(void);
 /* Gives 1 if `comm` works on ordinary memory, and 0 if it works on a GPU's. */
 ncclResult_t ferruleCommIsHost(ncclComm_t comm, int* isHost);
 
+/* Writes the rank's last 256 calls, each channel's progress and whom it waits for: to
+ * NCCL_DEBUG_FILE, or else to standard error. Any thread may call it, even while a call is stuck.
+ * A signal handler may not: see FERRULE_DUMP_SIGNAL. */
+ncclResult_t ferruleCommDump(ncclComm_t comm);
+
 #ifdef __cplusplus
 }
 #endif

@@ -97,6 +97,7 @@ pub(crate) fn last_error() -> Option<Error> {
 }
 
 #[cold]
+#[track_caller]
 pub(crate) fn bad_argument(message: impl Display) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
 }

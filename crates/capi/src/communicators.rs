@@ -101,6 +101,11 @@ exports! {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn ferruleCommDump(comm: Comm) -> Code {
+    guard(|| comm.with(Handle::dump))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn ferruleCommIsHost(comm: Comm, is_host: Out<c_int>) -> Code {
     guard(|| query(comm, "isHost", is_host, |properties| Ok(properties.is_host.into())))
 }

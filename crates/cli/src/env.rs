@@ -135,7 +135,7 @@ impl Report<'_> {
 }
 
 /// `text` with its control characters spelled out, so that it cannot drive the terminal.
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     let spell = |c: char| if c.is_control() { c.escape_debug().collect() } else { c.to_string() };
     text.chars().map(spell).collect()
 }

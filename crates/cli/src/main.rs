@@ -8,6 +8,7 @@ mod env;
 mod plan;
 mod plugin;
 mod run;
+mod status;
 mod topo;
 
 use clap::Parser;
@@ -22,6 +23,7 @@ enum Command {
     Plan(plan::Args),
     Env(env::Args),
     Run(run::Args),
+    Status(status::Args),
     Plugin(plugin::Args),
 }
 
@@ -35,6 +37,7 @@ fn main() -> ExitCode {
         Command::Plan(args) => plan::run(args),
         Command::Env(args) => env::run(args),
         Command::Run(args) => run::run(args),
+        Command::Status(args) => status::run(args),
         Command::Plugin(args) => plugin::run(args),
     };
     match outcome {

@@ -2,6 +2,7 @@
 
 use crate::call::Call;
 use crate::rank::{RankState, Ticket, wait_for};
+use crate::status::Report;
 use crate::{Config, Element, Error, Op, Operation, Pending, Result, UniqueId};
 use std::fmt;
 use std::sync::Arc;
@@ -55,7 +56,16 @@ impl Communicator {
 
     /// The GPU that this rank is on; `None` for a host rank.
     pub fn gpu(&self) -> Option<u32> {
-        self.state.device_number().filter(|_| !self.state.is_host())
+        self.state.gpu_number()
+    }
+
+    /// What the rank is doing, with its last 256 calls. Any thread may ask, even while a call is
+    /// stuck.
+    ///
+    /// # Panics
+    /// In a forked child, whose rank it is not.
+    pub fn report(&self) -> Report {
+        self.state.report(u32::MAX).expect("the rank is this process's, and has joined")
     }
 
     /// Runs one operation to its end.

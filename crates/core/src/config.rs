@@ -1,7 +1,7 @@
 //! What a communicator is made from: an id, a device and settings.
 
 use crate::{Error, Result};
-use ferrule_base::log::{self, Level};
+use ferrule_base::log::{self, Level, Subsystem};
 use ferrule_base::settings::{Settings, Variables};
 use ferrule_base::{info, warn};
 use ferrule_transport::process::{PerProcess, lock};
@@ -99,8 +99,12 @@ impl Config {
             }
         }
         self.overrides.iter().for_each(|(name, value)| variables.set(name, value));
-        let (settings, warnings) = Settings::new(variables).map_err(Error::usage)?;
-        log::configure(settings.debug, settings.debug_subsystems, settings.debug_file.as_deref());
+        let (settings, warnings) = Settings::new(variables).map_err(|cause| Error::usage(cause))?;
+        // TRACE adds every call, unless the user has chosen the subsystems.
+        let logs_calls = settings.debug == Some(Level::Trace)
+            && settings.variables().get("NCCL_DEBUG_SUBSYS").is_none();
+        let subsystems = settings.debug_subsystems | u32::from(logs_calls) << Subsystem::Coll as u8;
+        log::configure(settings.debug, subsystems, settings.debug_file.as_deref());
 
         let mut said = lock(SAID.get());
         let mut once = |remark: String| said.insert(remark.clone()).then_some(remark);

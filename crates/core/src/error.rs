@@ -1,8 +1,8 @@
 //! The one error type that callers see.
 
 use ferrule_base::{ErrorKind, log};
-use ferrule_transport::Mailbox;
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -18,14 +18,20 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
+    origin: &'static Location<'static>,
     printed: AtomicBool,
 }
 
 impl Error {
     /// An error of `kind` that reads as `message`.
     #[cold]
+    #[track_caller]
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Arc::new(Details { kind, message: message.to_string(), printed: false.into() }))
+        Self::from_origin(Location::caller(), kind, message.to_string())
+    }
+
+    fn from_origin(origin: &'static Location<'static>, kind: ErrorKind, message: String) -> Self {
+        Self(Arc::new(Details { kind, message, origin, printed: false.into() }))
     }
 
     /// The class of the failure.
@@ -36,25 +42,7 @@ impl Error {
     /// Writes the error to the log, unless it or a clone of it has been already.
     pub fn print_once(&self) {
         if !self.0.printed.swap(true, Ordering::Relaxed) {
-            log::error(format_args!("{self}"));
-        }
-    }
-
-    /// Makes a rank's first failure known: prints it, tells the other ranks if it has any, and with
-    /// `exits`, ends the process.
-    pub(crate) fn raise(&self, mailbox: Option<&Mailbox>, exits: bool) {
-        self.print_once();
-        // What went wrong on one rank's own machine is a remote error to the others.
-        let kind = match self.kind() {
-            shared @ (ErrorKind::InvalidUsage | ErrorKind::Timeout) => shared,
-            _ => ErrorKind::Remote,
-        };
-        if let Some(mailbox) = mailbox {
-            mailbox.announce_failure(ferrule_transport::Error::new(kind, self));
-        }
-        if exits {
-            // SAFETY: it runs no handlers, which might wait for this thread or for a held kernel.
-            unsafe { libc::_exit(self.kind() as i32) };
+            log::error_from(self.0.origin, format_args!("{self}"));
         }
     }
 
@@ -67,11 +55,13 @@ impl Error {
     }
 
     #[cold]
+    #[track_caller]
     pub(crate) fn argument(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
     #[cold]
+    #[track_caller]
     pub(crate) fn usage(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::InvalidUsage, message)
     }
@@ -79,12 +69,13 @@ impl Error {
     /// The same error, after some words on where it happened.
     #[cold]
     pub(crate) fn context(&self, place: impl fmt::Display) -> Self {
-        Self::new(self.kind(), format_args!("{place}: {self}"))
+        Self::from_origin(self.0.origin, self.kind(), format!("{place}: {self}"))
     }
 }
 
 impl From<ferrule_transport::Error> for Error {
     #[cold]
+    #[track_caller]
     fn from(error: ferrule_transport::Error) -> Self {
         Self::new(error.kind(), error)
     }
@@ -92,6 +83,7 @@ impl From<ferrule_transport::Error> for Error {
 
 impl From<ferrule_cuda::Error> for Error {
     #[cold]
+    #[track_caller]
     fn from(error: ferrule_cuda::Error) -> Self {
         Self::new(ErrorKind::Cuda, error)
     }

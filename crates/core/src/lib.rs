@@ -25,7 +25,7 @@
 //! ```
 //!
 //! [`Operation`] describes any call; a [`Group`] runs several at once; [`Pending`] runs them in the
-//! background. GPU memory and streams go through [`raw`].
+//! background. GPU memory and streams go through [`raw`]. [`status`] looks inside ranks.
 
 mod buffer;
 mod call;
@@ -36,10 +36,12 @@ mod element;
 mod error;
 mod group;
 mod host;
+mod journal;
 mod operation;
 mod pending;
 mod rank;
 pub mod raw;
+pub mod status;
 
 pub use buffer::Buffer;
 pub use communicator::Communicator;

@@ -55,6 +55,8 @@ settings! {
     "NCCL_TIMEOUT" timeout: Option<Duration> = "", seconds, "seconds, or 0 for no limit",
         "How long init or a started operation may go without progress. Unset, init gets 1800 s \
          and operations only warn.";
+    "FERRULE_STALL_WARNING" stall_warning: Duration = "60", seconds, "seconds, or 0 for never",
+        "How long a wait lasts before the first warning. Each further one takes twice as long.";
 
     "NCCL_ALGO" algorithms: Masks = "Auto", lists::parse_algorithms, lists::ALGORITHMS,
         "The algorithms that may be chosen. `Direct` is `OneShot,TwoShot`.";
@@ -124,4 +126,9 @@ settings! {
         lists::SUBSYSTEMS, "The parts that log at `INFO`.";
     "NCCL_DEBUG_FILE" debug_file: Option<String> = "", text, PATH,
         "Where the log goes. `%h` stands for the host and `%p` for the process id.";
+    "FERRULE_DUMP_SIGNAL" dump_signal: Option<i32> = "", signal,
+        "USR1, USR2, HUP, QUIT, URG, WINCH, RTMIN+N, or the number of one",
+        "The signal on which each rank of a process logs its latest calls and its progress.";
+    "FERRULE_TRACE" trace_file: Option<String> = "", text, PATH,
+        "Where a timeline for Perfetto goes. Processes may share it, or use `%h` and `%p`.";
 }

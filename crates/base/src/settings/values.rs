@@ -61,6 +61,27 @@ pub(super) fn seconds(text: &str) -> Option<Duration> {
     Duration::try_from_secs_f64(text.parse().ok()?).ok()
 }
 
+/// One that a program can do without: not a fault, and not how launchers end a job.
+pub(super) fn signal(text: &str) -> Option<i32> {
+    use libc::{SIGHUP, SIGQUIT, SIGURG, SIGUSR1, SIGUSR2, SIGWINCH};
+    const NAMED: [(&str, i32); 6] = [
+        ("USR1", SIGUSR1),
+        ("USR2", SIGUSR2),
+        ("HUP", SIGHUP),
+        ("QUIT", SIGQUIT),
+        ("URG", SIGURG),
+        ("WINCH", SIGWINCH),
+    ];
+    let (text, real_time) = (text.to_ascii_uppercase(), libc::SIGRTMIN()..=libc::SIGRTMAX());
+    let name = text.strip_prefix("SIG").unwrap_or(&text);
+    let number = match name.strip_prefix("RTMIN") {
+        Some("") => *real_time.start(),
+        Some(rest) => real_time.start() + i32::from(rest.strip_prefix('+')?.parse::<u8>().ok()?),
+        None => word(name, &NAMED).or_else(|| text.parse().ok())?,
+    };
+    (real_time.contains(&number) || NAMED.iter().any(|named| named.1 == number)).then_some(number)
+}
+
 pub(super) fn port_range(text: &str) -> Option<(u16, u16)> {
     let (low, high) = text.split_once('-')?;
     Some((low.trim().parse().ok()?, high.trim().parse().ok()?))

@@ -1,9 +1,11 @@
 //! A GPU rank's executor: the order of its launches, and the end of its life.
 
+use super::logbook::Logbook;
 use super::monitor::{Duty, Monitor};
 use super::planner::{Plan, Planner};
 use super::spill::Spills;
 use crate::Result;
+use crate::journal::Journal;
 use crate::rank::Terms;
 use ferrule_base::Rank;
 use ferrule_base::settings::Settings;
@@ -104,9 +106,9 @@ impl Engine {
         duty: Duty,
     ) -> Result<Self> {
         let status = connections.host_pool.take(size_of::<Status>())?;
-        let address = status.address();
+        let (address, logbook) = (status.address(), Logbook::new(duty.journal.clone()));
         let monitor = Monitor::start(duty, status, &connections)?;
-        let planner = Planner::new(plan, connections, address);
+        let planner = Planner::new(plan, connections, address, logbook);
         let parts = ManuallyDrop::new(Parts { planner, launcher, spills: Spills::default() });
         lock(CENSUS.get()).living += 1;
         Ok(Self { parts, monitor, is_drained: false, generation: Generation::current() })
@@ -114,6 +116,10 @@ impl Engine {
 
     pub(crate) fn model(&self) -> &CostModel {
         &self.parts.planner.plan.model
+    }
+
+    pub(crate) fn journal(&self) -> &Arc<Journal> {
+        &self.parts.planner.logbook.journal
     }
 
     pub(crate) fn monitor(&self) -> Arc<Monitor> {

@@ -5,6 +5,7 @@
 //! other, so a collective that depends on an earlier one of its group starts a further kernel.
 
 use super::engine::{Engine, Parts};
+use super::logbook::Logbook;
 use crate::call::{Call, Route};
 use crate::{Error, Result};
 use ferrule_base::OpKind;
@@ -132,6 +133,11 @@ impl Scratch {
                 unsafe { context.record(call.stream.launch_event, stream_of(call)) }?;
             }
         }
+        let note =
+            |work: &mut [(&mut Engine, &[Call])], seats: &[usize], what: &dyn Fn(&mut Logbook)| {
+                seats.iter().for_each(|&place| what(&mut work[place].0.parts.planner.logbook));
+            };
+        note(work, &self.seats, &|logbook| logbook.is_capturing = capture.is_some());
         let mut start = 0;
         while start < usize::MAX {
             let ends = self.seats.iter().filter_map(|&place| wave_end(work[place].1, start));
@@ -140,6 +146,7 @@ impl Scratch {
             unsafe { self.launch_wave(work, start..end, capture) }?;
             start = end;
         }
+        note(work, &self.seats, &Logbook::launched);
         Ok(())
     }
 
@@ -200,12 +207,14 @@ impl Scratch {
 }
 
 /// Leaves a lone rank's call to the copy engine, unless it changes the data. Says whether it did.
-unsafe fn copy_alone(engine: &Engine, call: &Call) -> Result<bool> {
+unsafe fn copy_alone(engine: &mut Engine, call: &Call) -> Result<bool> {
     let scales = matches!(call.signature.reduction, Some((_, OpKind::PreMulSum | OpKind::Avg)));
     if engine.model().machine().ranks > 1 || scales {
         return Ok(false);
     }
     debug_assert!(matches!(call.route, Route::Collective | Route::Copy));
+    let method = (&call.choice(engine.model())).into();
+    engine.parts.planner.logbook.record(call, method, std::iter::empty());
     if !call.is_in_place() {
         let (to, from) = (call.output.address as u64, call.input.address as u64);
         // SAFETY: the caller's promise.

@@ -7,6 +7,7 @@
 mod device;
 mod engine;
 mod launch;
+mod logbook;
 mod monitor;
 mod planner;
 mod setup;

@@ -1,12 +1,14 @@
 //! Watching kernels from outside.
 //!
 //! A call returns once it is launched, and the application may never ask for errors, so one thread
-//! in each process looks at what all its ranks' kernels report. It makes no CUDA call.
+//! in each process looks at what all its ranks' kernels report. It makes no CUDA call. It finds
+//! ranks that disagree or have gone, and writes waits in the journal; the watchdog does the rest.
 
 use super::stamp::{contrast, plain};
+use crate::journal::{self, Journal};
+use crate::rank::Terms;
 use crate::{Error, Result};
-use ferrule_base::settings::Settings;
-use ferrule_base::{ErrorKind, Fingerprint, Rank, warn};
+use ferrule_base::{Channel, Collective, Fingerprint, Rank};
 use ferrule_kernels::cuda::{Status, Wait};
 use ferrule_transport::gpu::{Connections, Health, Piece};
 use ferrule_transport::process::{self, PerProcess, lock};
@@ -17,30 +19,27 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 const TICK: Duration = Duration::from_millis(50);
-/// The first warning; each further one comes after twice as long.
-const FIRST_WARNING: Duration = Duration::from_secs(60);
 /// When a stuck collective is described to the peer that it waits for.
 const COMPARISON: Duration = Duration::from_secs(1);
 /// How long a peer's last slices may still be on the network after it is known to have gone.
-const NETWORK_LAG: Duration = Duration::from_secs(2);
-/// A wait that has not been reported for this long is over.
+const NETWORK_LAG: Duration = Duration::from_millis(400);
+/// A wait that has not been reported for this long has probably ended, and for this long surely.
+const STALE: Duration = Duration::from_millis(300);
 const FORGOTTEN: Duration = Duration::from_secs(10);
 const TAG: Tag = Tag::Gpu(1);
 
 /// The thread runs while this is not empty, and only the thread empties it.
 static WATCHED: PerProcess<Mutex<Vec<Arc<Monitor>>>> = PerProcess::new();
 
-/// What a monitor needs of its rank's settings and peers.
+/// What a monitor needs of its rank.
 pub(super) struct Duty {
     mailbox: Mailbox,
-    timeout: Option<Duration>,
-    exit_on_error: bool,
+    pub journal: Arc<Journal>,
 }
 
 impl Duty {
-    pub(super) fn new(mailbox: &Mailbox, settings: &Settings) -> Self {
-        let timeout = settings.timeout.filter(|limit| !limit.is_zero());
-        Self { mailbox: mailbox.clone(), timeout, exit_on_error: settings.exit_on_error }
+    pub(super) fn new(terms: &Terms) -> Self {
+        Self { mailbox: terms.fabric.mailbox.clone(), journal: Journal::new(terms) }
     }
 }
 
@@ -60,7 +59,6 @@ struct Watch {
     neighbours: Vec<Rank>,
     /// By the number of the block that reports them.
     stalls: HashMap<(usize, Wait), Stall>,
-    warnings: u32,
     /// The collective that each of some peers last said it was stuck in, waiting for this rank.
     complaints: HashMap<Rank, Fingerprint>,
 }
@@ -83,7 +81,6 @@ impl Monitor {
             status,
             proxy: connections.health(),
             stalls: HashMap::new(),
-            warnings: 0,
             complaints: HashMap::new(),
         };
         let gpu_bytes = AtomicU64::new(connections.device_bytes() as u64);
@@ -124,17 +121,9 @@ impl Monitor {
         *lock(&self.watch) = None;
     }
 
-    /// Makes `error` the rank's failure, unless it has one, and tells the other ranks.
+    /// Makes `error` the rank's failure, unless it has one. The watchdog makes it known.
     pub(super) fn fail(&self, error: &Error) {
-        let watch = lock(&self.watch);
-        let Some(Watch { duty, .. }) = &*watch else { return };
-        if self.failure.set(error.clone()).is_err() {
-            return;
-        }
-        let (mailbox, exits) = (duty.mailbox.clone(), duty.exit_on_error);
-        // Announcing may take a while, which an abort must not have to wait out.
-        drop(watch);
-        error.raise(Some(&mailbox), exits);
+        self.failure.get_or_init(|| error.clone());
     }
 }
 
@@ -160,6 +149,21 @@ fn keep_watch() {
             }
         }
     }
+}
+
+/// A stall as the journal has it, unless it seems to have ended.
+fn entry((&(block, wait), stall): (&(usize, Wait), &Stall), now: Instant) -> Option<journal::Wait> {
+    let (call, waited) = (plain(wait.call), stall.latest - stall.first);
+    let is_transfer = call.signature()?.collective == Collective::SendRecv;
+    // One report alone may be torn.
+    (now - stall.latest < STALE && !waited.is_zero()).then_some(journal::Wait {
+        peer: Rank(wait.peer),
+        channel: if is_transfer { Channel::POINT_TO_POINT } else { Channel(block as u32) },
+        call,
+        is_numbered: block == 0,
+        steps: (wait.steps.into(), None),
+        waited,
+    })
 }
 
 impl Watch {
@@ -188,9 +192,7 @@ impl Watch {
             }
         }
         self.stalls.retain(|_, stall| now - stall.latest < FORGOTTEN);
-        if self.stalls.is_empty() {
-            self.warnings = 0;
-        }
+        self.duty.journal.set_waits(self.stalls.iter().filter_map(|each| entry(each, now)));
         self.proxy.failure().map_or(Ok(()), |failure| Err(failed(failure.clone().into())))
     }
 
@@ -229,22 +231,6 @@ impl Watch {
             {
                 return Err(self.disagreement(other, call, theirs));
             }
-        }
-        let (seconds, awaited) = (waited.as_secs_f32(), || mailbox.describe(peer));
-        if self.duty.timeout.is_some_and(|limit| waited >= limit) {
-            let words = format!(
-                "timed out after {seconds:.1} s (NCCL_TIMEOUT) waiting for {} in {named}",
-                awaited()
-            );
-            return Err(Error::new(ErrorKind::Timeout, words));
-        }
-        if waited >= FIRST_WARNING * (1 << self.warnings.min(20)) {
-            self.warnings += 1;
-            warn!(
-                "{} has waited {seconds:.0} s for {} in {named}",
-                mailbox.describe(mailbox.rank()),
-                awaited()
-            );
         }
         Ok(())
     }

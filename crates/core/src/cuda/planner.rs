@@ -1,8 +1,10 @@
 //! From calls to tasks, with what is worth keeping between calls.
 
+use super::logbook::{Load, Logbook, Meter};
 use super::stamp::stamp;
 use crate::Result;
 use crate::call::{Call, Route};
+use crate::journal::Method;
 use crate::raw::{Scalar, Tuning};
 use ferrule_base::step::Schedule;
 use ferrule_base::{Algorithm, Channel, Collective, Fingerprint, Rank, Signature, info};
@@ -40,6 +42,7 @@ struct Program {
     task: Task,
     /// The most operands of a step.
     width: u32,
+    meter: Meter,
 }
 
 /// A task that lacks only its call's buffers and scalar, and where it runs.
@@ -48,11 +51,14 @@ struct Part {
     block: u32,
     queue: u32,
     threads: u32,
+    method: Method,
+    load: Load,
 }
 
 pub(super) struct Planner {
     pub plan: Plan,
     pub connections: Connections,
+    pub logbook: Logbook,
     status: u64,
     programs: HashMap<(Role, u32), Program>,
     /// The count of calls and the scratch of each collective channel that has been used.
@@ -65,9 +71,9 @@ pub(super) struct Planner {
 
 impl Planner {
     /// `status` is the address of the rank's `Status`.
-    pub(super) fn new(plan: Plan, connections: Connections, status: u64) -> Self {
+    pub(super) fn new(plan: Plan, connections: Connections, status: u64, logbook: Logbook) -> Self {
         let (programs, channels, parts, tuned) = Default::default();
-        Self { plan, connections, status, programs, channels, parts, tuned }
+        Self { plan, connections, logbook, status, programs, channels, parts, tuned }
     }
 
     /// Makes all the programs and connections that `call` needs.
@@ -75,7 +81,7 @@ impl Planner {
         self.parts_of(call).map(drop)
     }
 
-    fn parts_of(&mut self, call: &Call) -> Result<&[Part]> {
+    fn parts_of(&mut self, call: &Call) -> Result<(&[Part], &mut Logbook)> {
         let role = match call.route {
             Route::Collective => None,
             Route::Send(peer) => Some(Role::Send(peer)),
@@ -85,7 +91,7 @@ impl Planner {
         let key = (call.signature, role);
         if call.tuning != Tuning::default() {
             self.tuned = self.cut(call, role)?;
-            return Ok(&self.tuned);
+            return Ok((&self.tuned, &mut self.logbook));
         }
         if !self.parts.contains_key(&key) {
             if self.parts.len() == REMEMBERED {
@@ -94,13 +100,14 @@ impl Planner {
             let parts = self.cut(call, role)?;
             self.parts.insert(key, parts);
         }
-        Ok(&self.parts[&key])
+        Ok((&self.parts[&key], &mut self.logbook))
     }
 
     /// Adds `call` to `list`, as the launch's rank number `seat`. Gives the threads that it wants.
     pub(super) fn add(&mut self, call: &Call, seat: u32, list: &mut WorkList) -> Result<u32> {
         let Machine { ranks, deterministic, .. } = *self.plan.model.machine();
-        let parts = self.parts_of(call)?;
+        let (parts, logbook) = self.parts_of(call)?;
+        logbook.record(call, parts[0].method, parts.iter().map(|part| &part.load));
         let (bits, factor) = match call.scalar {
             Scalar::Bits(bits) => (bits, Factor::Given),
             Scalar::At(address) => (0, Factor::At(address as u64)),
@@ -182,14 +189,15 @@ impl Planner {
             let program = self.program(role, channel)?;
             self.programs.insert((role, channel), program);
         }
-        let Program { ref outline, mut task, width } = self.programs[&(role, channel)];
+        let Program { ref outline, mut task, width, ref meter } = self.programs[&(role, channel)];
         task.geometry = geometry(signature, outline, choice, Channel(channel));
         task.fingerprint = stamp(signature, choice);
         task.reach = [Reach::CONTEXT; 2];
         task.set_protocol(choice.protocol);
         // A thread for each 16 bytes of a chunk, with LL128's eighth to spare; one for each operand.
         let threads = (task.geometry.chunk / 14) as u32;
-        Ok(Part { task, block: channel, queue: 0, threads: threads.max(width) })
+        let (method, load) = (choice.into(), meter.load(&task.geometry));
+        Ok(Part { task, block: channel, queue: 0, threads: threads.max(width), method, load })
     }
 
     fn program(&mut self, role: Role, channel: u32) -> Result<Program> {
@@ -226,7 +234,15 @@ impl Planner {
         task.program_words = words.len() as u32;
         let Schedule { blocks, max_span, ref steps, .. } = schedule;
         let width = steps.iter().map(|step| step.sources + step.sinks).max().unwrap_or(0);
-        Ok(Program { outline: Schedule { blocks, max_span, ..Schedule::default() }, task, width })
+        let is_collective = matches!(role, Role::Collective(..));
+        let counted = if is_collective { Channel(channel) } else { Channel::POINT_TO_POINT };
+        let meter = self.logbook.meter(&schedule, counted);
+        Ok(Program {
+            meter,
+            outline: Schedule { blocks, max_span, ..Schedule::default() },
+            task,
+            width,
+        })
     }
 
     /// Memory for this rank's kernels. A lone rank seldom launches one, and holds no device memory.

@@ -85,10 +85,7 @@ impl Setup {
         };
         let meeting =
             Meeting::new(&terms.fabric, &device.context, module.function(PROVE)?, sizes, policy)?;
-        Ok(Self {
-            meeting,
-            rest: Some((plan, launcher, Duty::new(&terms.fabric.mailbox, settings))),
-        })
+        Ok(Self { meeting, rest: Some((plan, launcher, Duty::new(terms))) })
     }
 
     pub(crate) fn poll(&mut self) -> Result<Option<Engine>> {

@@ -113,7 +113,9 @@ pub(super) unsafe fn run(
             }
 
             for number in sinks.iter().filter(is_peer).map(port_of) {
-                ports[number as usize].link.publish(fingerprint, bytes, protocol);
+                let port = &mut ports[number as usize];
+                port.link.publish(fingerprint, bytes, protocol);
+                port.traffic.sent.add(bytes as u64);
             }
             for number in sources.iter().filter(is_peer).map(port_of) {
                 ports[number as usize]

@@ -140,6 +140,14 @@ impl Lane {
         Ok(true)
     }
 
+    /// The steps that it has run, and that it has in all.
+    pub(super) fn progress(&self, programs: &[Program]) -> (u64, Option<u64>) {
+        let steps = programs[self.part.program as usize].schedule.steps_of(self.steps);
+        let runs = |steps: &[Step]| steps.iter().map(|step| u64::from(step.repeat)).sum::<u64>();
+        let in_round = runs(&steps[..self.step as usize]) + u64::from(self.repetition);
+        (self.round * runs(steps) + in_round, Some(self.part.geometry.rounds * runs(steps)))
+    }
+
     /// Adds the ports whose peers keep this lane's step from running.
     pub(super) fn obstacles(
         &self,
@@ -408,6 +416,7 @@ impl Lane {
                 None => port.link.publish(fingerprint, at.bytes, protocol),
             }
             port.passed[OUT] += 1;
+            port.traffic.sent.add(at.bytes as u64);
         }
         Ok(())
     }

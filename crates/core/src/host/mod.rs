@@ -5,7 +5,6 @@
 //! buffer, so that their slices go out together.
 
 mod express;
-mod history;
 mod lane;
 mod planner;
 mod ports;
@@ -13,16 +12,16 @@ mod stage;
 
 use crate::Result;
 use crate::call::{Call, Route};
+use crate::journal::{Journal, Wait};
 use crate::rank::Terms;
-use ferrule_base::log::{self, Level, Subsystem};
-use ferrule_base::{Fingerprint, Rank};
+use ferrule_base::Fingerprint;
 use ferrule_graph::CostModel;
-use ferrule_transport::{Mailbox, Tag};
-use history::History;
+use ferrule_transport::Mailbox;
 use planner::Planner;
-use ports::{Ports, disagreement};
+use ports::Ports;
 use stage::Stage;
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// The most collectives in a wave, and the most bytes in each of several.
@@ -38,11 +37,10 @@ pub(crate) enum Progress {
     Finished,
 }
 
-/// A peer that holds work up.
-pub(crate) struct Wait {
-    pub peer: Rank,
-    pub call: Fingerprint,
-    /// How long its last slices may take to arrive once it has gone.
+/// A connection that holds work up.
+pub(crate) struct Obstacle {
+    pub wait: Wait,
+    /// How long the peer's last slices may take to arrive once it has gone.
     pub lag: Duration,
 }
 
@@ -65,20 +63,18 @@ pub(crate) struct Engine {
     remaining: Option<usize>,
     wave: Stage,
     transfers: Stage,
-    history: History,
 }
 
 impl Engine {
     pub(crate) fn new(terms: &Terms) -> Result<Self> {
         Ok(Self {
             planner: Planner::new(terms)?,
-            ports: Ports::new(terms.fabric.clone()),
+            ports: Ports::new(terms.fabric.clone(), Journal::new(terms)),
             queue: VecDeque::new(),
             groups: VecDeque::new(),
             remaining: None,
             wave: Stage::default(),
             transfers: Stage::default(),
-            history: History::default(),
         })
     }
 
@@ -88,6 +84,10 @@ impl Engine {
 
     pub(crate) fn mailbox(&self) -> &Mailbox {
         self.ports.mailbox()
+    }
+
+    pub(crate) fn journal(&self) -> &Arc<Journal> {
+        &self.ports.journal
     }
 
     /// Queues one group's calls.
@@ -115,16 +115,16 @@ impl Engine {
             (&self.planner.programs[plan.first.program as usize], &mut self.ports.all);
         let is_near =
             program.ports.iter().all(|&(number, _)| ports[number as usize].link.is_shared_memory());
-        if !is_near || log::enabled(Level::Info, Subsystem::Coll) {
+        if !is_near || self.ports.journal.is_narrating() {
             return Ok(Attempt::Unsuited);
         }
-        let sequence = self.history.record(call);
+        let sequence = self.ports.journal.record_collective(call, (&plan.choice).into());
         let fingerprint = Fingerprint::new(&call.signature, sequence);
         // SAFETY: the caller's promise.
         match unsafe { express::run(call, fingerprint, plan, program, ports, spins) } {
             Ok(None) => Ok(Attempt::Finished),
             Ok(Some(position)) => {
-                self.wave.add(call, sequence, &mut self.planner, &mut self.ports);
+                self.wave.add(call, Some(sequence), &mut self.planner, &mut self.ports);
                 self.wave.skip_to(position);
                 self.remaining = Some(0);
                 Ok(Attempt::Started)
@@ -161,7 +161,7 @@ impl Engine {
     fn begin_group(&mut self) -> usize {
         let calls = self.groups.pop_front().unwrap_or_default();
         for call in self.queue.range(..calls).filter(|call| call.route != Route::Collective) {
-            self.transfers.add(call, 0, &mut self.planner, &mut self.ports);
+            self.transfers.add(call, None, &mut self.planner, &mut self.ports);
         }
         calls
     }
@@ -182,8 +182,7 @@ impl Engine {
                 {
                     break;
                 }
-                let sequence = self.history.record(call);
-                self.wave.add(call, sequence, &mut self.planner, &mut self.ports);
+                self.wave.add(call, None, &mut self.planner, &mut self.ports);
                 started += 1;
             }
             taken += 1;
@@ -192,34 +191,10 @@ impl Engine {
         remaining - taken
     }
 
-    /// The peers that the running work waits for.
-    pub(crate) fn waits(&mut self) -> Result<Vec<Wait>> {
-        let mut waits = self.wave.waits(&self.planner, &mut self.ports)?;
-        waits.extend(self.transfers.waits(&self.planner, &mut self.ports)?);
-        waits.sort_by_key(|wait| wait.peer);
-        waits.dedup_by_key(|wait| wait.peer);
-        Ok(waits)
-    }
-
-    /// Tells a peer which collective we wait for it in.
-    pub(crate) fn send_note(&self, wait: &Wait) {
-        if let Some((call, tuning)) = self.history.counterpart(wait.call) {
-            let note = (self.mailbox().rank().0, call.bytes, call.call, tuning.bytes());
-            self.mailbox().send_value(wait.peer, Tag::Stuck, &note, Vec::new());
-        }
-    }
-
-    /// An error if a peer's note shows a collective whose number we gave to another call.
-    pub(crate) fn read_notes(&self) -> Result<()> {
-        while let Some(note) = self.mailbox().try_receive_any(Tag::Stuck) {
-            let (peer, bytes, call, their_tuning): (_, _, _, [u8; 4]) = note.value()?;
-            let theirs = Fingerprint { bytes, call };
-            if let Some((ours, tuning)) = self.history.counterpart(theirs)
-                && (ours, tuning.bytes()) != (theirs, their_tuning)
-            {
-                return Err(disagreement(self.mailbox(), ours, Rank(peer), theirs));
-            }
-        }
-        Ok(())
+    /// What the running work waits for.
+    pub(crate) fn obstacles(&mut self) -> Result<Vec<Obstacle>> {
+        let mut obstacles = self.wave.obstacles(&self.planner, &mut self.ports)?;
+        obstacles.extend(self.transfers.obstacles(&self.planner, &mut self.ports)?);
+        Ok(obstacles)
     }
 }

@@ -1,9 +1,11 @@
 //! A rank's links, each made when first needed.
 
 use crate::Error;
+use crate::journal::{CHECKS, Journal, Traffic};
 use ferrule_base::{Channel, Fingerprint, Rank};
 use ferrule_transport::{Fabric, Link, Mailbox};
 use std::collections::HashMap;
+use std::sync::Arc;
 
 /// Indices of a port's two directions.
 pub(super) const IN: usize = 0;
@@ -13,6 +15,8 @@ pub(super) const OUT: usize = 1;
 pub(super) struct Port {
     pub link: Link,
     pub peer: Rank,
+    pub channel: Channel,
+    pub traffic: Arc<Traffic>,
     /// Slices that lanes have passed in each direction.
     pub passed: [u64; 2],
     /// Slices that will have, once all started calls have ended. A call's turn comes when `passed`
@@ -31,7 +35,8 @@ impl Port {
     #[inline(always)]
     pub(super) fn take(&mut self, call: Fingerprint, bytes: usize) -> Result<*const u8, Fault> {
         let slice = self.link.take().map_err(Fault::Link)?;
-        let is_ours = slice.fingerprint == call && slice.bytes == bytes;
+        self.traffic.received.add(bytes as u64);
+        let is_ours = !CHECKS || slice.fingerprint == call && slice.bytes == bytes;
         if is_ours { Ok(slice.data) } else { Err(Fault::Mismatch(slice.fingerprint)) }
     }
 }
@@ -40,11 +45,12 @@ pub(super) struct Ports {
     fabric: Fabric,
     numbers: HashMap<(Rank, Channel), u32>,
     pub all: Vec<Port>,
+    pub journal: Arc<Journal>,
 }
 
 impl Ports {
-    pub(super) fn new(fabric: Fabric) -> Self {
-        Self { fabric, numbers: HashMap::new(), all: Vec::new() }
+    pub(super) fn new(fabric: Fabric, journal: Arc<Journal>) -> Self {
+        Self { fabric, numbers: HashMap::new(), all: Vec::new(), journal }
     }
 
     pub(super) fn mailbox(&self) -> &Mailbox {
@@ -58,6 +64,8 @@ impl Ports {
             self.all.push(Port {
                 link,
                 peer,
+                channel,
+                traffic: self.journal.traffic((channel, peer)),
                 passed: [0; 2],
                 promised: [0; 2],
                 transfers: [0; 2],
@@ -89,12 +97,7 @@ impl Drop for Ports {
     }
 }
 
-pub(super) fn disagreement(
-    mailbox: &Mailbox,
-    ours: Fingerprint,
-    peer: Rank,
-    theirs: Fingerprint,
-) -> Error {
+fn disagreement(mailbox: &Mailbox, ours: Fingerprint, peer: Rank, theirs: Fingerprint) -> Error {
     let (rank, peer) = (mailbox.rank(), mailbox.describe(peer));
     if ours == theirs {
         return Error::usage(format_args!(

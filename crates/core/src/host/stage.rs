@@ -1,13 +1,15 @@
 //! Calls that run at the same time, each taking its turn on the ports that they share.
 
-use super::Wait;
+use super::Obstacle;
 use super::lane::{Lane, Task, Workspace};
 use super::planner::{Part, Planner};
-use super::ports::{Fault, IN, OUT, Ports};
+use super::ports::{Fault, IN, OUT, Port, Ports};
 use crate::Result;
 use crate::call::{Call, Route};
-use ferrule_base::{Channel, Collective, Fingerprint, info};
+use crate::journal::{Spans, Wait};
+use ferrule_base::{Channel, Collective, Fingerprint};
 use std::collections::VecDeque;
+use std::time::Duration;
 
 #[derive(Default)]
 pub(super) struct Stage {
@@ -19,6 +21,7 @@ pub(super) struct Stage {
     /// The ports that the calls use. The stage is over when its lanes are, and these are settled.
     ports: Vec<u32>,
     workspace: Workspace,
+    spans: Spans,
 }
 
 impl Stage {
@@ -27,16 +30,16 @@ impl Stage {
         self.lanes.is_empty() && self.ports.is_empty()
     }
 
-    /// Starts `call`. `sequence` is its number if it is a collective.
+    /// Starts `call`. `recorded` is its number, if the express way has recorded it already.
     pub(super) fn add(
         &mut self,
         call: &Call,
-        mut sequence: u64,
+        recorded: Option<u64>,
         planner: &mut Planner,
         ports: &mut Ports,
     ) {
         let plan = planner.plan(call, ports);
-        let (mut queue, mut is_behind) = (None, false);
+        let (mut queue, mut is_behind, mut sequence) = (None, false, 0);
         if let Route::Send(_) | Route::Receive(_) = call.route {
             let number = planner.programs[plan.first.program as usize].ports[0].0 as usize;
             let way = if matches!(call.route, Route::Send(_)) { OUT } else { IN };
@@ -45,16 +48,15 @@ impl Stage {
             port.transfers[way] += 1;
             (queue, is_behind) = (Some(2 * number + way), port.passed[way] < port.promised[way]);
         }
+        let (journal, method) = (&ports.journal, (&plan.choice).into());
+        match call.route {
+            Route::Collective => {
+                sequence = recorded.unwrap_or_else(|| journal.record_collective(call, method));
+            }
+            _ => journal.record_transfer(call, sequence, method),
+        }
+        journal.narrate(call, sequence, method, &mut self.spans);
         let fingerprint = Fingerprint::new(&call.signature, sequence);
-        info!(
-            Coll,
-            "{fingerprint}: sendbuff {:#x} recvbuff {:#x} {:?} Algo {} proto {}",
-            call.input.address,
-            call.output.address,
-            call.route,
-            plan.choice.algorithm,
-            plan.choice.protocol
-        );
 
         let is_in_place = call.is_in_place();
         let task = Task {
@@ -135,26 +137,36 @@ impl Stage {
                 (port.user, port.passed) = (None, port.promised);
             }
             self.workspace.clear();
+            self.spans.end();
             moved = true;
         }
         Ok(moved)
     }
 
-    pub(super) fn waits(&mut self, planner: &Planner, ports: &mut Ports) -> Result<Vec<Wait>> {
-        let mut blocked = Vec::new();
+    pub(super) fn obstacles(
+        &mut self,
+        planner: &Planner,
+        ports: &mut Ports,
+    ) -> Result<Vec<Obstacle>> {
+        let (mut blocked, mut found) = (Vec::new(), Vec::new());
         for lane in &self.lanes {
-            lane.obstacles(&planner.programs, ports, &self.workspace, &mut blocked)?;
+            lane.obstacles(&planner.programs, ports, &self.workspace, &mut found)?;
+            let steps = lane.progress(&planner.programs);
+            blocked.extend(found.drain(..).map(|(number, call)| (number, call, steps)));
         }
         for &number in &self.ports {
             if !flush(ports, number)? {
-                blocked.extend(ports.all[number as usize].user.map(|call| (number, call)));
+                let user = ports.all[number as usize].user;
+                blocked.extend(user.map(|call| (number, call, (0, None))));
             }
         }
-        let wait = |(number, call): (u32, Fingerprint)| {
-            let port = &ports.all[number as usize];
-            Wait { peer: port.peer, call, lag: port.link.lag() }
+        let obstacle = |(number, call, steps): (u32, _, _)| {
+            let Port { peer, channel, ref link, .. } = ports.all[number as usize];
+            let wait =
+                Wait { peer, channel, call, is_numbered: true, steps, waited: Duration::ZERO };
+            Obstacle { wait, lag: link.lag() }
         };
-        Ok(blocked.into_iter().map(wait).collect())
+        Ok(blocked.into_iter().map(obstacle).collect())
     }
 }
 

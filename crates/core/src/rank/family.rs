@@ -23,7 +23,8 @@ pub(super) struct Family {
 }
 
 /// A child's hold on its parent, for as long as the child is joining.
-pub(super) struct Parent(Arc<RankState>);
+/// It knows how often the parent had been revoked before.
+pub(super) struct Parent(Arc<RankState>, u32);
 
 impl Parent {
     pub(super) fn is_blocking(&self) -> bool {
@@ -36,13 +37,14 @@ impl Parent {
 
     fn new(parent: &Arc<RankState>) -> Self {
         parent.children_joining.fetch_add(1, Release);
-        Self(parent.clone())
+        Self(parent.clone(), parent.revocations.load(Acquire))
     }
 
-    /// Aborting the parent is the only way to interrupt a call that has not yet given a child.
+    /// Aborting or revoking the parent interrupts a call that has not yet given a child.
     pub(super) fn check(&self) -> Result<()> {
         match self.0.flags.load(Acquire) & ABORTED {
-            0 => Ok(()),
+            0 if self.0.revocations.load(Acquire) == self.1 => Ok(()),
+            0 => Err(Error::usage("the parent communicator has been revoked")),
             _ => Err(Error::usage("the parent communicator has been aborted")),
         }
     }

@@ -3,7 +3,7 @@
 use super::family::Parent;
 use super::survey::{self, Surveying};
 use super::terms::{Card, Terms};
-use super::{Engine, Membership, RankState, Work};
+use super::{Engine, Membership, RankState, Work, watchdog};
 use crate::{Config, Device, Error, Result, UniqueId, cuda, host};
 use ferrule_base::settings::{DeviceKind, Settings};
 use ferrule_base::{Rank, info, stable_hash};
@@ -113,7 +113,7 @@ impl RankState {
             .map_or(settings.blocking != Some(false), Parent::is_blocking);
         let mut init = Init { invitation, stage: Stage::Invited };
         init.arrive(&settings, gpu.as_ref())?;
-        Ok(Arc::new(Self {
+        watchdog::enrol(Arc::new(Self {
             settings,
             config,
             gpu,
@@ -121,6 +121,8 @@ impl RankState {
             generation: Generation::current(),
             init_blocks,
             membership: Default::default(),
+            journal: Default::default(),
+            ward: Default::default(),
             work: Mutex::new(Work {
                 engine: Engine::Init(Box::new(init)),
                 stall: Default::default(),
@@ -131,6 +133,7 @@ impl RankState {
             failure: Default::default(),
             stop: Default::default(),
             children_joining: 0.into(),
+            revocations: 0.into(),
             family: Default::default(),
             resources: Default::default(),
         }))

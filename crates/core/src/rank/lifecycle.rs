@@ -3,6 +3,7 @@
 use super::{
     ABORTED, Engine, FINALIZED, REVOKED, RankState, STOPPED, SUSPENDED, Ticket, Work, wait_for,
 };
+use crate::journal::trace;
 use crate::{Error, Result};
 use ferrule_base::{ErrorKind, info};
 use ferrule_transport::process::lock;
@@ -32,6 +33,10 @@ impl RankState {
             for _ in (0..ACCOUNT_WAIT).take_while(|_| self.news().is_none() && !is_wanted()) {
                 std::thread::sleep(Duration::from_millis(1));
             }
+            // So is the last note of a peer that has left, if it made another call than ours.
+            if let Err(disagreement) = self.read_notes() {
+                error = disagreement;
+            }
         }
         if !is_wanted() {
             error = match self.news() {
@@ -44,19 +49,34 @@ impl RankState {
         self.stop(work, error);
     }
 
-    /// Makes a failure known here and on the other ranks. It stays the same from then on.
+    /// Makes a failure known here and on the other ranks. It stays the same from then on. No thread
+    /// gets it before that is done, since the application may then exit at once.
     #[cold]
     pub(super) fn notice(&self, error: Error) -> Error {
-        let mut is_first = false;
-        let error = self.failure.get_or_init(|| {
-            is_first = true;
-            error
-        });
-        if is_first {
-            let mailbox = self.membership.get().map(|member| &member.mailbox);
-            error.raise(mailbox, self.settings.exit_on_error);
+        self.failure.get_or_init(|| self.raise(error)).clone()
+    }
+
+    fn raise(&self, error: Error) -> Error {
+        error.print_once();
+        if let Some((_, journal)) = self.joined() {
+            journal.failed(&error);
+            if error.kind() == ErrorKind::Timeout {
+                let _ = self.dump("on a time-out");
+            }
         }
-        error.clone()
+        // What went wrong on one rank's own machine is a remote error to the others.
+        let kind = match error.kind() {
+            shared @ (ErrorKind::InvalidUsage | ErrorKind::Timeout) => shared,
+            _ => ErrorKind::Remote,
+        };
+        if let Some(member) = self.membership.get() {
+            member.mailbox.announce_failure(ferrule_transport::Error::new(kind, &error));
+        }
+        if self.settings.exit_on_error {
+            // SAFETY: it runs no handlers, which might wait for this thread or for a held kernel.
+            unsafe { libc::_exit(error.kind() as i32) };
+        }
+        error
     }
 
     /// Ends all work. A failed GPU rank keeps its engine, whose kernels hold their streams until
@@ -82,6 +102,10 @@ impl RankState {
             monitor.abort();
         }
         self.stop(&mut lock(&self.work), self.refusal(flag));
+        if let Some((_, journal)) = self.joined() {
+            journal.set_waits([]);
+            trace::flush();
+        }
         before & flag == 0
     }
 
@@ -95,6 +119,7 @@ impl RankState {
 
     /// Ends all work, leaving the rank fit to be split or shrunk.
     pub(crate) fn revoke(&self) {
+        self.revocations.fetch_add(1, Release);
         if self.interrupt(REVOKED)
             && self.flags.load(Acquire) & ABORTED == 0
             && let Some(member) = self.membership.get()
@@ -124,6 +149,7 @@ impl RankState {
     pub(crate) fn destroy(self: &Arc<Self>) {
         if self.membership().is_ok() {
             let _ = self.fence().and_then(|ticket| wait_for(&[ticket]));
+            self.send_last_notes();
         }
         self.abort();
     }

@@ -9,10 +9,12 @@ mod family;
 mod init;
 mod lifecycle;
 pub(crate) mod progress;
+mod report;
 mod stall;
 mod survey;
 mod terms;
 mod wait;
+mod watchdog;
 
 pub(crate) use init::open_gpu;
 pub(crate) use survey::Survey;
@@ -20,6 +22,7 @@ pub(crate) use terms::Terms;
 pub(crate) use wait::{Ticket, wait_for};
 
 use crate::call::{Call, Route, pair_with_self};
+use crate::journal::{CHECKS, Journal};
 use crate::raw::{Resources, Status};
 use crate::{Config, Error, Result, cuda, host};
 use ferrule_base::Rank;
@@ -29,7 +32,7 @@ use ferrule_transport::Mailbox;
 use ferrule_transport::process::{Generation, lock};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use wait::{Backoff, Poll};
 
 /// Bits of [`RankState::flags`]. Each forbids new operations.
@@ -52,6 +55,9 @@ pub(crate) struct RankState {
     init_blocks: bool,
     /// Set when init ends well.
     membership: OnceLock<Membership>,
+    /// Its executor's, set just after.
+    journal: OnceLock<Arc<Journal>>,
+    ward: Mutex<watchdog::Ward>,
     /// Never held while blocked in anything but a [`Backoff`], whose user watches `flags`.
     work: Mutex<Work>,
     /// Tickets handed out, and how many of them have ended well. Both change under `work`.
@@ -64,6 +70,8 @@ pub(crate) struct RankState {
     stop: OnceLock<Error>,
     /// Communicators being made from this one.
     children_joining: AtomicU32,
+    /// Each ends the joining of the children that there are, but not of later ones.
+    revocations: AtomicU32,
     family: Mutex<family::Family>,
     pub resources: Resources,
 }
@@ -94,6 +102,16 @@ enum Engine {
     None,
 }
 
+impl Engine {
+    fn journal(&self) -> Option<&Arc<Journal>> {
+        match self {
+            Self::Host(engine) => Some(engine.journal()),
+            Self::Cuda(engine) => Some(engine.journal()),
+            Self::Init(_) | Self::None => None,
+        }
+    }
+}
+
 impl RankState {
     #[inline]
     pub(crate) fn is_host(&self) -> bool {
@@ -102,6 +120,11 @@ impl RankState {
 
     pub(crate) fn device_number(&self) -> Option<u32> {
         self.device_number
+    }
+
+    /// `None` for a host rank.
+    pub(crate) fn gpu_number(&self) -> Option<u32> {
+        self.device_number.filter(|_| !self.is_host())
     }
 
     /// Whether calls wait for their work to end.
@@ -127,6 +150,7 @@ impl RankState {
     pub(crate) fn usable(&self) -> Result<&Membership> {
         let member = self.membership()?;
         match self.flags.load(Ordering::Acquire) {
+            _ if !CHECKS => Ok(member),
             0 if member.monitor.is_none() && member.mailbox.failure().is_none() => Ok(member),
             0 => self.news().map_or(Ok(member), |error| Err(self.notice(error))),
             flags => Err(self.refusal(flags)),
@@ -246,6 +270,16 @@ impl RankState {
         Ok(self.issue())
     }
 
+    /// The lock, unless another thread has it.
+    #[inline]
+    fn try_work(&self) -> Option<MutexGuard<'_, Work>> {
+        match self.work.try_lock() {
+            Ok(work) => Some(work),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
     /// The next ticket's number, for a caller that holds the lock.
     fn issue(&self) -> u64 {
         let number = self.issued.load(Ordering::Relaxed) + 1;
@@ -325,7 +359,7 @@ impl RankState {
     fn news(&self) -> Option<Error> {
         let member = self.membership.get()?;
         let on_gpu = member.monitor.as_ref().and_then(|monitor| monitor.error());
-        on_gpu.or_else(|| member.mailbox.failure().cloned().map(Error::from))
+        on_gpu.or_else(|| member.mailbox.failure().cloned().map(|cause| Error::from(cause)))
     }
 
     /// Moves the work along without waiting. With `attentive`, also looks into why it is stuck.
@@ -336,7 +370,7 @@ impl RankState {
             match poll {
                 Poll::Stuck if attentive => work.stall.examine(self, &mut work.engine)?,
                 Poll::Stuck => {}
-                Poll::Moved | Poll::Idle => work.stall.clear(),
+                Poll::Moved | Poll::Idle => work.stall.clear(self),
             }
             Ok(poll)
         }));
@@ -364,6 +398,7 @@ impl RankState {
             },
             Engine::Init(init) => match init.poll(self)? {
                 Some(ready) => {
+                    ready.journal().inspect(|&journal| _ = self.journal.set(journal.clone()));
                     *engine = ready;
                     host::Progress::Finished
                 }

@@ -1,16 +1,17 @@
-//! The watchdog: why work is stuck, and when to say so or give up.
+//! What the thread that polls a rank does while the work is stuck: it writes down whom it waits
+//! for, and looks for peers that have gone. The [`watchdog`](super::watchdog) judges how long that
+//! may last, except in init, when ranks cannot yet ask each other.
 
+use super::init::Init;
+use super::watchdog::warning_time;
 use super::{Engine, RankState};
-use crate::host::{self, Wait};
+use crate::host::Obstacle;
+use crate::journal::Wait;
 use crate::{Error, Result};
 use ferrule_base::{ErrorKind, Rank, warn};
 use ferrule_transport::Mailbox;
 use std::time::{Duration, Instant};
 
-/// The first warning; each further one comes after twice as long.
-const FIRST_WARNING: Duration = Duration::from_secs(60);
-/// How often a stuck rank tells those that it waits for which call it is in.
-const NOTE_INTERVAL: Duration = Duration::from_millis(500);
 const INIT_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// What is known of the present lack of progress.
@@ -18,17 +19,23 @@ const INIT_TIMEOUT: Duration = Duration::from_secs(1800);
 pub(super) struct Stall {
     since: Option<Instant>,
     warnings: u32,
-    notes: u32,
     /// An awaited peer that has gone, and when that was first seen.
     gone: Option<(Rank, Instant)>,
 }
 
 impl Stall {
     #[inline]
-    pub(super) fn clear(&mut self) {
+    pub(super) fn clear(&mut self, rank: &RankState) {
         if self.since.is_some() {
-            *self = Self::default();
+            self.end(rank);
         }
+    }
+
+    #[cold]
+    fn end(&mut self, rank: &RankState) {
+        *self = Self::default();
+        // A GPU rank's waits are its monitor's to write.
+        rank.journal.get().filter(|_| rank.is_host()).inspect(|journal| journal.set_waits([]));
     }
 
     /// Called between polls that came to nothing.
@@ -36,76 +43,74 @@ impl Stall {
     pub(super) fn examine(&mut self, rank: &RankState, engine: &mut Engine) -> Result<()> {
         let now = Instant::now();
         let waited = now - *self.since.get_or_insert(now);
-        let limit = match (rank.settings.timeout, &*engine) {
-            (None, Engine::Init(_)) => Some(INIT_TIMEOUT),
-            (limit, _) => limit.filter(|limit| !limit.is_zero()),
-        };
-        if let Engine::Host(engine) = engine {
-            let waits = engine.waits()?;
-            self.compare_notes(engine, &waits, waited)?;
-            self.look_for_the_gone(engine.mailbox(), &waits, now)?;
+        match engine {
+            Engine::Host(engine) => {
+                let obstacles = engine.obstacles()?;
+                let waits = obstacles.iter().map(|obstacle| Wait { waited, ..obstacle.wait });
+                engine.journal().set_waits(waits);
+                self.look_for_the_gone(engine.mailbox(), &obstacles, now)
+            }
+            Engine::Init(init) => {
+                let name = format!("the init of rank {}", init.rank());
+                self.keep_time(rank, &name, waited, || Init::awaited(init))
+            }
+            // A kernel that waits for a peer is the watchdog's case, which has more to say.
+            Engine::Cuda(engine) if !engine.journal().waits().is_empty() => {
+                self.since = Some(now);
+                Ok(())
+            }
+            Engine::Cuda(_) | Engine::None => {
+                let name = rank.name(engine);
+                self.keep_time(rank, &name, waited, || "its kernels to finish".into())
+            }
         }
+    }
+
+    fn keep_time(
+        &mut self,
+        rank: &RankState,
+        name: &str,
+        waited: Duration,
+        awaited: impl Fn() -> String,
+    ) -> Result<()> {
+        let unset = rank.membership.get().is_none().then_some(INIT_TIMEOUT);
+        let limit = rank.settings.timeout.or(unset).filter(|limit| !limit.is_zero());
         let seconds = waited.as_secs_f32();
         if limit.is_some_and(|limit| waited >= limit) {
             let words = format_args!(
                 "timed out after {seconds:.1} s (NCCL_TIMEOUT) waiting for {}",
-                awaited(engine)?
+                awaited()
             );
             return Err(Error::new(ErrorKind::Timeout, words));
         }
-        if waited >= FIRST_WARNING * (1 << self.warnings.min(20)) {
+        if warning_time(&rank.settings, self.warnings).is_some_and(|time| waited >= time) {
             self.warnings += 1;
-            warn!("{} has waited {seconds:.0} s for {}", rank.name(engine), awaited(engine)?);
+            warn!("{name} has waited {seconds:.0} s for {}", awaited());
         }
         Ok(())
-    }
-
-    /// Ranks that disagree on a call may choose different algorithms, and then never read a slice of
-    /// each other's. They do end up waiting for each other, so that is when they compare calls.
-    fn compare_notes(
-        &mut self,
-        engine: &host::Engine,
-        waits: &[Wait],
-        waited: Duration,
-    ) -> Result<()> {
-        if waited >= NOTE_INTERVAL * (self.notes + 1) {
-            self.notes += 1;
-            waits.iter().for_each(|wait| engine.send_note(wait));
-        }
-        engine.read_notes()
     }
 
     /// A peer that has done its part may leave, so its absence is an error only if we still wait
     /// for it after another poll, and after its last slices have had time to arrive.
-    fn look_for_the_gone(&mut self, mailbox: &Mailbox, waits: &[Wait], now: Instant) -> Result<()> {
-        let mut absent = waits.iter().filter_map(|wait| Some((wait, mailbox.absence(wait.peer)?)));
-        self.gone = match (absent.next(), self.gone) {
+    fn look_for_the_gone(
+        &mut self,
+        mailbox: &Mailbox,
+        obstacles: &[Obstacle],
+        now: Instant,
+    ) -> Result<()> {
+        let absences =
+            obstacles.iter().filter_map(|each| Some((each, mailbox.absence(each.wait.peer)?)));
+        let first = absences.min_by_key(|(obstacle, _)| (obstacle.lag, obstacle.wait.peer));
+        self.gone = match (first, self.gone) {
             (None, _) => None,
-            (Some((wait, absence)), Some((peer, seen))) if peer == wait.peer => {
-                if now - seen >= wait.lag {
+            (Some((Obstacle { wait, lag }, absence)), Some((peer, seen))) if peer == wait.peer => {
+                if now - seen >= *lag {
                     return Err(Error::from(absence).context(format_args!("in {}", wait.call)));
                 }
                 self.gone
             }
-            (Some((wait, _)), _) => Some((wait.peer, now)),
+            (Some((obstacle, _)), _) => Some((obstacle.wait.peer, now)),
         };
         Ok(())
     }
-}
-
-/// Whom the engine waits for, in words.
-fn awaited(engine: &mut Engine) -> Result<String> {
-    Ok(match engine {
-        Engine::Init(init) => init.awaited(),
-        Engine::Host(engine) => {
-            let waits = engine.waits()?;
-            let words = waits
-                .iter()
-                .take(4)
-                .map(|wait| format!("{} in {}", engine.mailbox().describe(wait.peer), wait.call));
-            let more = if waits.len() > 4 { ", and more" } else { "" };
-            words.collect::<Vec<_>>().join(", and ") + more
-        }
-        Engine::Cuda(_) | Engine::None => "its kernels to finish".into(),
-    })
 }

@@ -2,7 +2,7 @@
 
 use super::RankState;
 use crate::Result;
-use std::sync::{Arc, TryLockError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Some microseconds, which covers a peer that is merely a bit late.
@@ -104,11 +104,7 @@ impl Ticket {
         if self.outcome().is_some() {
             return Poll::Idle;
         }
-        let mut work = match self.rank.work.try_lock() {
-            Ok(work) => work,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => return Poll::Stuck,
-        };
+        let Some(mut work) = self.rank.try_work() else { return Poll::Stuck };
         self.rank.poll(&mut work, attentive)
     }
 }

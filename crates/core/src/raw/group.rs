@@ -7,7 +7,7 @@ use crate::rank::{RankState, Ticket, progress, wait_for};
 use crate::{Error, Result};
 use ferrule_transport::thread_state;
 use std::cell::Cell;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 thread_local! {
     /// Apart from the rest, since every call asks for it and it needs no destructor.
@@ -27,7 +27,17 @@ struct Open {
 
 /// Opens a group: until the matching [`group_end`], calls of this thread are only gathered.
 pub fn group_start() {
+    static AT_FORK: Once = Once::new();
+    // SAFETY: the handler stays loaded, since the library is linked with `-z nodelete`.
+    AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(forget_in_child)) });
     DEPTH.set(DEPTH.get() + 1);
+}
+
+/// A forked child starts with no group open: the calls in it are its parent's to make.
+extern "C" fn forget_in_child() {
+    if DEPTH.replace(0) > 0 {
+        with_open(|open| std::mem::forget(std::mem::take(open)));
+    }
 }
 
 /// Closes a group. The outermost one runs all its calls together.

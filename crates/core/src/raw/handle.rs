@@ -125,6 +125,11 @@ impl Handle {
         })
     }
 
+    /// `ferruleCommDump`.
+    pub fn dump(&self) -> Result<()> {
+        self.0.dump("on request")
+    }
+
     /// `ncclCommSuspend`.
     pub fn suspend(&self) -> Result<()> {
         self.0.suspend()

@@ -86,13 +86,6 @@ pub struct Tuning {
 }
 
 impl Tuning {
-    /// For comparing with another rank's.
-    pub(crate) fn bytes(self) -> [u8; 4] {
-        let [least, most] =
-            [self.min_channels, self.max_channels].map(|limit| limit.map_or(0, u8::from));
-        [self.algorithms, self.protocols, least, most]
-    }
-
     /// Limits the number of channels, within the communicator's own limit.
     #[must_use]
     pub fn channels(self, least: Option<u32>, most: Option<u32>) -> Self {

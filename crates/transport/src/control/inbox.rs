@@ -52,12 +52,7 @@ impl Inbox {
     }
 
     pub(super) fn put(&self, from: Rank, tag: Tag, letter: Letter) {
-        let mut contents = self.lock();
-        let letters = contents.letters.entry((from, tag)).or_default();
-        if tag == Tag::Stuck {
-            letters.clear();
-        }
-        letters.push_back(letter);
+        self.lock().letters.entry((from, tag)).or_default().push_back(letter);
     }
 
     pub(super) fn take(&self, from: Rank, tag: Tag) -> Option<Letter> {

@@ -73,8 +73,8 @@ pub enum Tag {
     Gpu(u32),
     /// The unique id with which the communicator grows for this time.
     Grow(u32),
-    /// The call that the sender is stuck in. Only its latest such letter is kept.
-    Stuck,
+    /// Between watchdogs: calls to compare, and questions with their answers.
+    Watchdog,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,0 +1,229 @@
+//! The always-on record of a rank's latest calls: a ring with one writer, who never waits for readers.
+
+use crate::call::{Call, Route};
+use ferrule_base::{Algorithm, Fingerprint, Protocol, Rank, Signature};
+use ferrule_graph::Choice;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
+
+/// The calls that a reader gets.
+const KEPT: u64 = 256;
+/// More, so that a reader still gets that many while the writer moves on.
+const PLACES: u64 = KEPT + 32;
+
+/// How a call is carried out: its algorithm, protocol and channels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Method([u8; 3]);
+
+impl From<&Choice> for Method {
+    #[inline(always)]
+    fn from(choice: &Choice) -> Self {
+        Self([choice.algorithm as u8, choice.protocol as u8, choice.channels as u8])
+    }
+}
+
+impl Method {
+    pub(crate) fn algorithm(self) -> &'static str {
+        Algorithm::from_number(self.0[0].into()).map_or("unknown", Algorithm::name)
+    }
+
+    pub(crate) fn protocol(self) -> &'static str {
+        Protocol::from_number(self.0[1].into()).map_or("unknown", Protocol::name)
+    }
+
+    pub(crate) fn channels(self) -> u32 {
+        self.0[2].into()
+    }
+}
+
+impl fmt::Display for Method {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (algorithm, protocol) = (self.algorithm(), self.protocol());
+        write!(f, "Algo {algorithm} proto {protocol} channels {}", self.channels())
+    }
+}
+
+/// A call that was recorded.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Entry {
+    pub signature: Signature,
+    pub route: Route,
+    /// Among the rank's collectives, its sends to the same peer, or its receives from it.
+    pub number: u64,
+    pub input: u64,
+    pub output: u64,
+    pub method: Method,
+    /// Whether it went into a CUDA graph. It then has no number.
+    pub is_captured: bool,
+}
+
+impl Entry {
+    pub(super) fn new(call: &Call, number: u64, method: Method) -> Self {
+        let (input, output) = (call.input.address as u64, call.output.address as u64);
+        let Call { signature, route, .. } = *call;
+        Self { signature, route, number, input, output, method, is_captured: false }
+    }
+
+    /// The function's name, as NCCL logs it.
+    pub(crate) fn name(&self) -> &'static str {
+        match self.route {
+            Route::Collective => self.signature.collective.name(),
+            Route::Send(_) => "Send",
+            Route::Receive(_) => "Recv",
+            Route::Copy => "SendRecv",
+        }
+    }
+}
+
+/// The call with its arguments.
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, bytes) = (self.name(), self.signature.bytes);
+        match self.route {
+            Route::Collective => self.signature.fmt(f),
+            Route::Send(peer) => write!(f, "{name}({bytes} bytes, to rank {peer})"),
+            Route::Receive(peer) => write!(f, "{name}({bytes} bytes, from rank {peer})"),
+            Route::Copy => write!(f, "{name}({bytes} bytes, to itself)"),
+        }
+    }
+}
+
+/// An entry: its fingerprint, its number, its buffers, and its route with its method.
+type Words = [u64; 6];
+
+/// Cache lines of its own, since the writer's stores would slow whatever else lay in them.
+#[repr(align(128))]
+pub(super) struct Record {
+    /// Entries so far. Its store releases the last of them to the readers' load.
+    written: AtomicU64,
+    collectives: AtomicU64,
+    has_captured: AtomicBool,
+    places: [[AtomicU64; 6]; PLACES as usize],
+}
+
+impl Default for Record {
+    fn default() -> Self {
+        let places = std::array::from_fn(|_| Default::default());
+        Self { written: 0.into(), collectives: 0.into(), has_captured: false.into(), places }
+    }
+}
+
+impl Record {
+    #[inline(always)]
+    pub(super) fn number_collective(&self) -> u64 {
+        let number = self.collectives();
+        self.collectives.store(number + 1, Relaxed);
+        number
+    }
+
+    #[inline(always)]
+    pub(super) fn collectives(&self) -> u64 {
+        self.collectives.load(Relaxed)
+    }
+
+    pub(super) fn has_captured(&self) -> bool {
+        self.has_captured.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(super) fn write(&self, call: &Call, number: u64, method: Method, is_captured: bool) {
+        if is_captured {
+            self.has_captured.store(true, Relaxed);
+        }
+        let written = self.written.load(Relaxed);
+        // Pairs with the fence in `read`: whoever sees these words also sees `written` this high.
+        fence(Release);
+        let words = pack(&Entry { is_captured, ..Entry::new(call, number, method) });
+        for (place, word) in self.places[(written % PLACES) as usize].iter().zip(words) {
+            place.store(word, Relaxed);
+        }
+        self.written.store(written + 1, Release);
+    }
+
+    /// The latest entries, oldest first. It tries again if the writer overtakes it.
+    pub(super) fn read(&self) -> Vec<Entry> {
+        let mut copy = Vec::<Words>::with_capacity(KEPT as usize);
+        for tries_left in (0..8).rev() {
+            let end = self.written.load(Acquire);
+            let start = end.saturating_sub(KEPT);
+            copy.clear();
+            copy.extend((start..end).map(|index| {
+                self.places[(index % PLACES) as usize].each_ref().map(|word| word.load(Relaxed))
+            }));
+            fence(Acquire);
+            let overwritten = (self.written.load(Relaxed) + 1).saturating_sub(start + PLACES);
+            if overwritten == 0 || tries_left == 0 {
+                copy.drain(..copy.len().min(overwritten as usize));
+                break;
+            }
+        }
+        copy.into_iter().filter_map(unpack).collect()
+    }
+}
+
+#[inline(always)]
+fn pack(entry: &Entry) -> Words {
+    let (kind, peer) = match entry.route {
+        Route::Collective => (0, 0),
+        Route::Send(peer) => (1, peer.0),
+        Route::Receive(peer) => (2, peer.0),
+        Route::Copy => (3, 0),
+    };
+    let Method([algorithm, protocol, channels]) = entry.method;
+    let flags = kind | u8::from(entry.is_captured) << 2;
+    let how = u32::from_le_bytes([algorithm, protocol, channels, flags]);
+    let Fingerprint { bytes, call } = Fingerprint::new(&entry.signature, 0);
+    [bytes, call, entry.number, entry.input, entry.output, u64::from(peer) << 32 | u64::from(how)]
+}
+
+fn unpack([bytes, call, number, input, output, how]: Words) -> Option<Entry> {
+    let [algorithm, protocol, channels, flags] = (how as u32).to_le_bytes();
+    let peer = Rank((how >> 32) as u32);
+    let routes = [Route::Collective, Route::Send(peer), Route::Receive(peer), Route::Copy];
+    Some(Entry {
+        signature: Fingerprint { bytes, call }.signature()?,
+        route: routes[usize::from(flags & 3)],
+        number,
+        input,
+        output,
+        method: Method([algorithm, protocol, channels]),
+        is_captured: flags & 4 != 0,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::raw::{Kind, Request};
+    use ferrule_base::DataType;
+
+    /// Every word of call `number` shows that number.
+    fn write(record: &Record, number: u64) {
+        let (buffer, count) = (std::ptr::without_provenance_mut(number as usize), number as usize);
+        let mut request = Request::new(Kind::Send, buffer, buffer, count, DataType::Int8);
+        request.peer = number as i64 % 1000;
+        let call = Call::new(&request, Rank(0), 1000).unwrap();
+        record.write(&call, number, Method([0, 0, number as u8]), false);
+    }
+
+    #[test]
+    fn a_reader_that_races_the_writer_gets_only_whole_calls_in_order() {
+        const CALLS: u64 = 300_000;
+        let record = Record::default();
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| (1..=CALLS).for_each(|number| write(&record, number)));
+            while !writer.is_finished() {
+                let entries = record.read();
+                for (entry, number) in entries.iter().zip(entries.first().map_or(0, |e| e.number)..)
+                {
+                    assert_eq!([entry.number, entry.signature.bytes, entry.input], [number; 3]);
+                    assert_eq!(entry.route, Route::Send(Rank(number as u32 % 1000)));
+                    assert_eq!(entry.method.channels(), number as u32 % 256);
+                }
+            }
+        });
+        assert!(record.read().iter().map(|entry| entry.number).eq(CALLS - 255..=CALLS));
+    }
+}
