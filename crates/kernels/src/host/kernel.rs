@@ -1,13 +1,13 @@
-//! The one loop behind every reduction, and the one behind every copy.
+//! The one loop behind every reduction.
 //!
-//! Both take a *group* of elements at a time through all the sources and sinks. A group fills a few
+//! It takes a *group* of elements at a time through all the sources and sinks. A group fills a few
 //! registers, so memory is swept once whatever their number, and a sink may be a source.
 
 use super::arithmetic::{DividedSum, Greatest, Least, Number, Operator, Product, ScaledSum, Sum};
 use super::format::{Bfloat16, E4M3, E5M2, Float16, Format};
 #[cfg(target_arch = "x86_64")]
 use super::vectors::{Avx2, Avx512};
-use super::vectors::{Baseline, Level, Vectors, fence};
+use super::vectors::{Baseline, CACHE_LINE, Level, Vectors, fence};
 use super::{Pass, Scaling};
 use ferrule_base::{DataType, OpKind};
 use std::ptr;
@@ -16,11 +16,8 @@ use std::ptr;
 /// as [`super::Reducer::run`], and needs a CPU with its level.
 pub(super) type Kernel = unsafe fn(&Pass, u64);
 
-const CACHE_LINE: usize = 64;
 /// Elements in a whole group: at least a cache line of any type.
 const GROUP: usize = 64;
-/// Bytes in a group of a copy.
-const COPY_GROUP: usize = 256;
 
 /// The kernels of an operator: without its scaling, and with it.
 pub(super) fn select(
@@ -78,10 +75,10 @@ fn for_format<V: Vectors, F: Format, Wrapping: Format>(
 /// The sink to stream to, and the bytes before its first cache line. Elements that straddle cache
 /// lines, and passes too short for a group, are not streamed.
 #[inline(always)]
-fn streaming(pass: &Pass, element: usize, group: usize) -> (Option<usize>, usize) {
+fn streaming(pass: &Pass, element: usize) -> (Option<usize>, usize) {
     let Some(sink) = pass.stream.and_then(|sink| pass.sinks.get(sink)) else { return (None, 0) };
     let head = sink.addr().wrapping_neg() % CACHE_LINE;
-    let fits = head.is_multiple_of(element) && head + group <= pass.bytes;
+    let fits = head.is_multiple_of(element) && head + GROUP * element <= pass.bytes;
     if fits { (pass.stream, head) } else { (None, 0) }
 }
 
@@ -111,7 +108,7 @@ pub(super) unsafe fn reduce<V: Vectors, F: Format, O: Operator>(pass: &Pass, arg
         // SAFETY: the range is the pass.
         return unsafe { reduce_edge::<F, O>(pass, argument, 0, pass.bytes) };
     }
-    let (stream, head) = streaming(pass, element, GROUP * element);
+    let (stream, head) = streaming(pass, element);
     let mut at = head;
     // SAFETY: every group ends within the pass, and those that stream start on cache lines.
     unsafe {
@@ -215,70 +212,6 @@ unsafe fn load_source<V: Vectors, F: Format, O: Operator, const N: usize>(
                 F::pack::<V, N>(wide, &mut rounded);
                 F::load::<V, N>(rounded.as_ptr().cast(), wide);
             }
-        }
-    }
-}
-
-/// The [`Kernel`] that copies the first source to every other address among the sinks.
-pub(super) unsafe fn copy(pass: &Pass, _: u64) {
-    // SAFETY: as the caller promises, with a level that the CPU has.
-    unsafe { copy_at(Level::best(), pass) }
-}
-
-#[inline(always)]
-pub(super) unsafe fn copy_at(level: Level, pass: &Pass) {
-    // SAFETY: as the caller promises.
-    unsafe {
-        match level {
-            _ if pass.bytes < COPY_GROUP => copy_edge(pass, 0, pass.bytes),
-            _ if pass.sinks.iter().all(|sink| sink.cast_const() == pass.sources[0]) => {}
-            Level::Baseline => Baseline::fan_out(pass),
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => Avx2::fan_out(pass),
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => Avx512::fan_out(pass),
-        }
-    }
-}
-
-/// The body of [`copy`], once compiled with `V`'s instructions.
-#[inline(always)]
-pub(super) unsafe fn fan_out<V: Vectors>(pass: &Pass) {
-    let source = pass.sources[0];
-    let (stream, head) = streaming(pass, 1, COPY_GROUP);
-    let mut at = head;
-    // SAFETY: every group ends within the pass, and those that stream start on cache lines.
-    unsafe {
-        while at + COPY_GROUP <= pass.bytes {
-            let mut group = [0u8; COPY_GROUP];
-            for vector in 0..COPY_GROUP / V::BYTES {
-                let offset = vector * V::BYTES;
-                V::store(source.add(at + offset), group.as_mut_ptr().add(offset));
-            }
-            for (index, sink) in pass.sinks.iter().enumerate() {
-                if sink.cast_const() != source {
-                    write::<V, _>(&group, sink.add(at), stream == Some(index));
-                }
-            }
-            at += COPY_GROUP;
-        }
-        if at < pass.bytes {
-            copy_edge(pass, at, pass.bytes);
-        }
-        if stream.is_some() {
-            copy_edge(pass, 0, head);
-            fence();
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn copy_edge(pass: &Pass, at: usize, end: usize) {
-    let source = pass.sources[0];
-    for sink in pass.sinks {
-        if sink.cast_const() != source && at < end {
-            // SAFETY: the caller vouches for the range, and a sink overlaps exactly or not at all.
-            unsafe { ptr::copy_nonoverlapping(source.add(at), sink.add(at), end - at) };
         }
     }
 }

@@ -5,6 +5,7 @@
 
 mod arithmetic;
 pub mod convert;
+mod copy;
 mod format;
 mod kernel;
 #[cfg(test)]
@@ -78,8 +79,7 @@ pub struct Reducer {
 
 impl Reducer {
     /// For calls that only move bytes: its passes have one source.
-    pub const COPY: Self =
-        Self { plain: kernel::copy, scaled: kernel::copy, scaling: Scaling::None };
+    pub const COPY: Self = Self { plain: copy::copy, scaled: copy::copy, scaling: Scaling::None };
 
     /// `op` on `data` among `ranks` ranks. The low bits of `scalar_bits` hold
     /// [`OpKind::PreMulSum`]'s scalar, of type `data`; other operators ignore them.
@@ -126,7 +126,8 @@ impl Reducer {
         let (kernel, argument) = match self.scaling {
             Scaling::Pre(factor) if pass.pre.is_some() => (self.scaled, factor),
             Scaling::Post(ranks) if pass.post => (self.scaled, ranks.into()),
-            _ if pass.sources.len() == 1 => (kernel::copy as Kernel, 0),
+            // SAFETY: the caller vouches for the memory.
+            _ if pass.sources.len() == 1 => return unsafe { copy::copy(pass, 0) },
             _ => (self.plain, 0),
         };
         // SAFETY: the caller vouches for the memory, and the kernel's level is one this CPU has.

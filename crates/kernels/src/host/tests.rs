@@ -192,8 +192,8 @@ fn compare_a_random_pass(random: &mut Random, data: DataType, op: OpKind) {
         let pass = Pass { sources: &readable, sinks, bytes, pre, post, stream };
         // SAFETY: the buffers lie within `memory`, apart or exactly on one another.
         unsafe {
-            if sources == 1 && model.pre.is_none() && model.post.is_none() {
-                kernel::copy_at(level, &pass);
+            if sources == 1 && model.pre.is_none() && model.post.is_none() && count % 2 == 0 {
+                copy::copy_long(level, &pass);
             } else {
                 Reducer::at(level, data, op, scaling).run(&pass);
             }
@@ -211,6 +211,26 @@ fn every_level_agrees_with_the_model_bit_for_bit_and_writes_nothing_else() {
         for op in OpKind::ALL {
             (0..300).for_each(|_| compare_a_random_pass(&mut random, data, op));
         }
+    }
+}
+
+#[test]
+fn long_copies_reach_every_sink_and_nothing_else() {
+    const ROOM: usize = 64 << 10;
+    let mut random = Random(2);
+    let before = Vec::from_iter((0..4 * ROOM).map(|_| random.below(256) as u8));
+    for _ in 0..300 {
+        let (bytes, sinks) = (random.below(ROOM - 128), 1 + random.below(3));
+        // Offsets on both sides of the one at which a string move is avoided.
+        let starts = Vec::from_iter((0..=sinks).map(|buffer| buffer * ROOM + random.below(128)));
+        let (mut memory, mut expected) = (before.clone(), before.clone());
+        starts.iter().for_each(|&to| expected.copy_within(starts[0]..starts[0] + bytes, to));
+        let all = Vec::from_iter(starts.iter().map(|&at| memory.as_mut_ptr().wrapping_add(at)));
+        let (sinks, stream) = (&all[random.below(2)..], Some(random.below(5)));
+        let pass = Pass { sources: &[all[0]], sinks, bytes, pre: None, post: false, stream };
+        // SAFETY: the buffers lie within `memory`, apart or exactly on one another.
+        unsafe { Reducer::COPY.run(&pass) };
+        assert!(memory == expected, "{starts:?} {pass:?}");
     }
 }
 

@@ -4,8 +4,10 @@
 use super::Pass;
 use super::arithmetic::Operator;
 use super::format::Format;
-use super::kernel;
+use super::{copy, kernel};
 use std::sync::LazyLock;
+
+pub(super) const CACHE_LINE: usize = 64;
 
 /// A set of vector instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,8 +56,8 @@ pub(super) trait Vectors: Sized {
     /// [`kernel::reduce`], compiled for this level.
     unsafe fn reduce<F: Format, O: Operator>(pass: &Pass, argument: u64);
 
-    /// [`kernel::fan_out`], compiled for this level.
-    unsafe fn fan_out(pass: &Pass);
+    /// [`copy::stream_all`], compiled for this level. [`fence`] must follow.
+    unsafe fn stream_all(from: *const u8, to: *mut u8, bytes: usize);
 
     /// Copies one vector.
     unsafe fn store(from: *const u8, to: *mut u8);
@@ -98,9 +100,9 @@ macro_rules! level {
         }
 
         $(#[target_feature(enable = $features)])?
-        unsafe fn fan_out(pass: &Pass) {
+        unsafe fn stream_all(from: *const u8, to: *mut u8, bytes: usize) {
             // SAFETY: as the caller promises.
-            unsafe { kernel::fan_out::<Self>(pass) }
+            unsafe { copy::stream_all::<Self>(from, to, bytes) }
         }
 
         #[inline(always)]
