@@ -33,6 +33,11 @@ const IN_BODY: u8 = 2;
 const ON_LOAN: u8 = 3;
 const NO_SPARE: u8 = u8::MAX;
 
+/// A writer that has run out of slots polls `Control::released`, and each store to that must then
+/// fetch its line back. So slots go back this many at a time.
+const RELEASED_TOGETHER: u64 = SLOTS / 2;
+const _: () = assert!(SLOTS - RELEASED_TOGETHER + 1 >= ferrule_base::step::MIN_SLOTS as u64);
+
 /// In `Control::loan`: the reader is using lent memory.
 const READING: u32 = 1;
 /// In `Control::loan`: the writer has taken all lent memory back.
@@ -373,9 +378,13 @@ impl Reader {
     /// Frees the slot, and says whether its payload stayed valid throughout.
     #[inline]
     pub(super) fn release(&mut self) -> bool {
+        let was_lent = self.borrowing;
         let valid = self.abandon();
         self.released += 1;
-        self.fifo.shared().control.released.store(self.released, Release);
+        // The writer waits for a loan, but of slots it has others to go on with.
+        if was_lent || self.released.is_multiple_of(RELEASED_TOGETHER) {
+            self.fifo.shared().control.released.store(self.released, Release);
+        }
         valid
     }
 
