@@ -6,6 +6,7 @@ mod contenders;
 mod mpi;
 mod report;
 mod suite;
+mod torch;
 
 use crate::dist;
 use anyhow::{Context, Result, bail, ensure};
@@ -30,6 +31,9 @@ pub(crate) struct Args {
     /// Plot the suite's ratios into this file
     #[arg(long, value_name = "FILE", requires = "suite")]
     svg: Option<PathBuf>,
+    /// Time all-reduce and a DDP step through torch.distributed, beside Gloo
+    #[arg(long, conflicts_with_all = ["suite", "peers", "transport", "collective", "inputs", "mem_alloc"])]
+    torch: bool,
     /// Print JSON instead of tables
     #[arg(long)]
     json: bool,
@@ -90,6 +94,9 @@ impl Job {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
+    if args.torch {
+        return torch::run(args.job, args.json);
+    }
     let dist = dist::build()?;
     if args.suite {
         return suite::run(&dist, &args);

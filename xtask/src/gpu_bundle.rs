@@ -35,7 +35,9 @@ pub(crate) fn check(release: &Release) -> Result<()> {
 fn build(release: &Release) -> Result<PathBuf> {
     let dist = dist::build_as(release)?;
     let sources = shell::root().join("crates/gpu-check/bundle");
-    let checker = executable(release.cargo()?.args(["--package", "ferrule-gpu-check"]))?;
+    // Built alone it would get other features, and everything would be compiled again.
+    shell::run(dist::cargo(release)?.args(["--package", "ferrule-gpu-check"]))?;
+    let checker = release.folder().join("ferrule-gpu-check");
     let vectors = ["test", "--no-run", "--package", "ferrule-cuda-sim", "--test", "all"];
     let vectors = executable(shell::cargo().args(vectors).args(dist::locked()))?;
     let files = [

@@ -12,6 +12,7 @@ mod shell;
 mod sim;
 mod test;
 mod tools;
+mod torch;
 mod wheel;
 
 use clap::Parser;
@@ -23,6 +24,8 @@ enum Chore {
     Bench(bench::Args),
     /// Install what the tests need, then run format, clippy and all tests
     Test(test::Args),
+    /// Install the wheel and the packages, and test them from outside the checkout
+    TestInstalled(test::installed::Args),
     /// Make a release build in dist/
     Dist(dist::Args),
     /// Build, then install the library, plugins, headers and command under a prefix
@@ -45,6 +48,7 @@ fn main() -> anyhow::Result<()> {
     match Chore::parse() {
         Chore::Bench(args) => bench::run(args),
         Chore::Test(args) => test::run(args),
+        Chore::TestInstalled(args) => test::installed::run(args),
         Chore::Dist(args) => dist::run(args),
         Chore::Install(args) => install::run(args),
         Chore::Wheel(args) => wheel::run(args),

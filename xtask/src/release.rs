@@ -11,7 +11,7 @@ use std::process::Command;
 pub(crate) const GLIBC: &str = "2.28";
 
 const PACKAGERS: &[&str] =
-    &["--no-compile", "maturin==1.16.0", "cargo-zigbuild==0.24.1", "ziglang==0.15.2"];
+    &["--no-compile", "maturin==1.16.0", "cargo-zigbuild==0.24.1", "ziglang==0.16.0"];
 
 /// By default a build is for this machine, and needs only Rust and a C compiler.
 #[derive(Default)]

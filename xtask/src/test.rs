@@ -1,9 +1,12 @@
 //! `cargo xtask test`: every check that CI makes, cheapest first.
 
+mod crates;
 mod install;
+pub(crate) mod installed;
 mod rows;
 
 use crate::dist::{self, locked};
+use crate::release::Release;
 use crate::shell::{self, cargo};
 use crate::{gpu_bundle, ptx};
 use anyhow::{Context, Result};
@@ -49,7 +52,9 @@ fn full(stages: &mut Stages, slow: bool) -> Result<()> {
     stages.run("mypy", || shell::run(&mut linter("mypy")))?;
     lint_rust(stages)?;
     stages.run("PTX", ptx::check)?;
-    stages.run("dist", dist::build)?;
+    stages.run("library crates", crates::check)?;
+    let release = stages.run("install zig", Release::portable)?;
+    stages.run("dist", || dist::build_as(&release))?;
 
     let tests = || {
         let mut command = cargo_test();
@@ -59,7 +64,8 @@ fn full(stages: &mut Stages, slow: bool) -> Result<()> {
     };
     stages.run("build tests", || shell::run(tests().arg("--no-run")))?;
     stages.run("tests", || shell::run(&mut tests()))?;
-    stages.run("GPU bundle, simulated", || gpu_bundle::check(&Default::default()))?;
+    stages.run("wheel and packages", || installed::check(&release, &[]))?;
+    stages.run("GPU bundle, simulated", || gpu_bundle::check(&release))?;
     if slow {
         stages.run("slow tests", || shell::run(tests().args(["--tests", "--", "--ignored"])))?;
     }

@@ -47,6 +47,22 @@ pub(crate) fn pip(name: &str, arguments: &[&str]) -> Result<PathBuf> {
     })
 }
 
+/// A prefix with the `bin`, `include` and `lib` of wheels that hold C libraries.
+pub(crate) fn pip_prefix(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let folder = cached(name, packages, |folder| {
+        let install = ["-m", "pip", "install", "--quiet", "--no-deps", "--ignore-installed"];
+        shell::run(Command::new("python3").args(install).arg("--prefix").arg(folder).args(packages))
+    })?;
+    // Debian's Python adds this to any prefix.
+    Ok(Some(folder.join("local")).filter(|local| local.is_dir()).unwrap_or(folder))
+}
+
+/// For the names of folders with compiled modules, which serve one version of Python only.
+pub(crate) fn python_tag() -> Result<String> {
+    let print_tag = ["-c", "import sys; print(sys.implementation.cache_tag, end='')"];
+    shell::output(Command::new("python3").args(print_tag))
+}
+
 /// A conda environment that holds `packages` from conda-forge.
 pub(crate) fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
     cached(name, packages, |folder| {

@@ -44,6 +44,7 @@ pub(crate) fn build(release: &Release) -> Result<PathBuf> {
     let mut maturin = Command::new(release.maturin());
     maturin.current_dir(shell::root()).args(["build", "--release", "--out"]).arg(&wheels);
     maturin.env("CARGO", &cargo).env("FERRULE_CARGO", shell::cargo().get_program());
+    maturin.env("MATURIN_NO_MISSING_BUILD_BACKEND_WARNING", "1");
     if release.is_portable() {
         let tag = format!("manylinux_{}", GLIBC.replace('.', "_"));
         maturin.args(["--auditwheel", "check", "--compatibility", &tag]);

@@ -86,10 +86,7 @@ fn intel(job: &Job) -> Result<Contender> {
     const VERSION: &str = "2021.19";
     const PACKAGES: &[&str] =
         &["impi-rt==2021.19.3", "impi-devel==2021.19.0", "modified-libfabric"];
-    let root = tools::cached("intel-mpi", PACKAGES, |folder| {
-        let install = ["-m", "pip", "install", "--quiet", "--no-deps", "--ignore-installed"];
-        shell::run(Command::new("python3").args(install).arg("--prefix").arg(folder).args(PACKAGES))
-    })?;
+    let root = tools::pip_prefix("intel-mpi", PACKAGES)?;
     let lib = root.join("lib");
     let (include, library) = (root.join("include"), lib.join("libmpi.so"));
     let flags = [Path::new("-I"), &include, &library];

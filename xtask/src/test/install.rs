@@ -35,6 +35,8 @@ const CLIENTS: &[&str] = &[
 /// A command that proves something present, and the Debian package that brings it.
 const SYSTEM: &[(&[&str], &str)] = &[
     (&["c++", "--version"], "g++"),
+    (&["make", "--version"], "make"),
+    (&["pkg-config", "--version"], "pkg-config"),
     (&["readelf", "--version"], "binutils"),
     (&["sh", "-c", "PATH=$PATH:/usr/sbin:/sbin tc -V"], "iproute2"),
     (&["python3", "-m", "pip", "--version"], "python3-pip"),
@@ -49,14 +51,16 @@ pub(super) fn everything() -> Result<Tools> {
                 .with_context(|| format!("install {component} for your Rust toolchain"))?;
         }
     }
-    // Compiled modules serve one version of Python only.
-    let print_tag = ["-c", "import sys; print(sys.implementation.cache_tag, end='')"];
-    let python = shell::output(Command::new("python3").args(print_tag))?;
+    let python = tools::python_tag()?;
     Ok(Tools {
         linters: tools::pip(&format!("linters-{python}"), LINTERS)?,
-        nvidia: tools::pip("nvidia-nccl", NVIDIA)?,
+        nvidia: nvidia()?,
         clients: tools::pip(&format!("clients-{python}"), CLIENTS)?,
     })
+}
+
+pub(super) fn nvidia() -> Result<PathBuf> {
+    tools::pip("nvidia-nccl", NVIDIA)
 }
 
 /// Installs what is missing where we are root on a system with apt, and otherwise asks for it.
