@@ -14,6 +14,7 @@ use crate::Result;
 use crate::call::{Call, Route};
 use crate::journal::{Journal, Wait};
 use crate::rank::Terms;
+use express::Journey;
 use ferrule_base::Fingerprint;
 use ferrule_graph::CostModel;
 use ferrule_transport::Mailbox;
@@ -108,7 +109,8 @@ impl Engine {
     #[inline(always)]
     pub(crate) unsafe fn attempt(&mut self, call: &Call, spins: u32) -> Result<Attempt> {
         let is_idle = self.groups.is_empty() && self.remaining.is_none();
-        let Some(plan) = self.planner.recall(call).filter(|plan| plan.is_express && is_idle) else {
+        let express = self.planner.recall(call).filter(|(_, way)| is_idle && !way.is_empty());
+        let Some((plan, itinerary)) = express else {
             return Ok(Attempt::Unsuited);
         };
         let (program, ports) =
@@ -120,8 +122,11 @@ impl Engine {
         }
         let sequence = self.ports.journal.record_collective(call, (&plan.choice).into());
         let fingerprint = Fingerprint::new(&call.signature, sequence);
+        let (reducer, protocol) = (&plan.reducer, plan.choice.protocol);
         // SAFETY: the caller's promise.
-        match unsafe { express::run(call, fingerprint, plan, program, ports, spins) } {
+        match unsafe {
+            itinerary.run(&Journey { call, fingerprint, reducer, protocol, spins }, ports)
+        } {
             Ok(None) => Ok(Attempt::Finished),
             Ok(Some(position)) => {
                 self.wave.add(call, Some(sequence), &mut self.planner, &mut self.ports);

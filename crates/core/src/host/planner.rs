@@ -1,11 +1,11 @@
 //! From a call to the programs that carry it out, remembered so that a repeat costs a look-up.
 
-use super::express;
+use super::express::Itinerary;
 use super::ports::{IN, OUT, Ports};
 use crate::Result;
 use crate::call::{Call, Route};
 use crate::rank::Terms;
-use crate::raw::{Scalar, Tuning};
+use crate::raw::Scalar;
 use ferrule_base::step::{Geometry, Place, Schedule};
 use ferrule_base::{
     Algorithm, Channel, Collective, Fingerprint, OpKind, Protocol, Rank, Signature, info, warn,
@@ -15,7 +15,7 @@ use ferrule_kernels::host::Reducer;
 use ferrule_transport::LOW_LATENCY_BYTES;
 use std::collections::HashMap;
 
-/// Plans that are remembered. A miss costs a look at the cost model, and no allocation.
+/// Plans that are remembered. A miss costs a look at the cost model.
 const CACHED_PLANS: usize = 256;
 
 /// A schedule, bound to this rank's ports.
@@ -41,12 +41,10 @@ pub(super) struct Plan {
     pub first: Part,
     /// For any operator but one with a scalar.
     pub reducer: Reducer,
-    /// Whether the call can go the [`express`] way.
-    pub is_express: bool,
 }
 
 /// A call's signature, with its route in place of a sequence number, and its tuning.
-type Key = (Fingerprint, Tuning);
+type Key = (Fingerprint, u32);
 
 /// One channel's share of a call.
 #[derive(Clone, Copy)]
@@ -60,7 +58,8 @@ pub(super) struct Planner {
     rank: Rank,
     layout: Layout,
     model: CostModel,
-    plans: Box<[Option<Plan>; CACHED_PLANS]>,
+    /// Each with its express way, whose memory the next plan in that place takes over.
+    plans: Box<[(Option<Plan>, Itinerary); CACHED_PLANS]>,
     numbers: HashMap<ProgramKey, u32>,
     pub programs: Vec<Program>,
     /// From this size an output would only push other data out of the caches.
@@ -86,7 +85,7 @@ impl Planner {
             rank: terms.rank,
             layout,
             model: CostModel::new(machine),
-            plans: Box::new([None; CACHED_PLANS]),
+            plans: Box::new(std::array::from_fn(|_| Default::default())),
             numbers: HashMap::new(),
             programs: Vec::new(),
             // Two ranks' inputs and outputs then fill the last level.
@@ -100,16 +99,16 @@ impl Planner {
 
     /// The plan of `call`, if it is remembered.
     #[inline(always)]
-    pub(super) fn recall(&self, call: &Call) -> Option<&Plan> {
+    pub(super) fn recall(&self, call: &Call) -> Option<(&Plan, &Itinerary)> {
         let key = key(call);
         match &self.plans[place(&key)] {
-            Some(plan) if plan.key == key => Some(plan),
+            (Some(plan), itinerary) if plan.key == key => Some((plan, itinerary)),
             _ => None,
         }
     }
 
     pub(super) fn plan(&mut self, call: &Call, ports: &mut Ports) -> Plan {
-        if let Some(plan) = self.recall(call) {
+        if let Some((plan, _)) = self.recall(call) {
             return *plan;
         }
         let choice = call.choice(&self.model);
@@ -120,13 +119,18 @@ impl Planner {
             call.signature
         );
         let first = self.part(call, &choice, Channel(0), ports);
-        let is_express = call.route == Route::Collective
-            && channels == 1
-            && !matches!(call.signature.reduction, Some((_, OpKind::PreMulSum)))
-            && express::suits(&self.programs[first.program as usize].schedule, &first.geometry);
-        let plan =
-            Plan { key: key(call), choice, first, reducer: self.reducer(call, 0), is_express };
-        *self.plans[place(&plan.key)].insert(plan)
+        let plan = Plan { key: key(call), choice, first, reducer: self.reducer(call, 0) };
+        let (kept, itinerary) = &mut self.plans[place(&plan.key)];
+        itinerary.clear();
+        let has_scalar = matches!(call.signature.reduction, Some((_, OpKind::PreMulSum)));
+        if call.route == Route::Collective && channels == 1 && !has_scalar {
+            itinerary.unroll(
+                &self.programs[first.program as usize],
+                &first.geometry,
+                &plan.reducer,
+            );
+        }
+        *kept.insert(plan)
     }
 
     /// The reducer of a call that is starting.
@@ -197,7 +201,7 @@ fn key(call: &Call) -> Key {
         Route::Receive(peer) => 2 * u64::from(peer.0) + 2,
         Route::Collective | Route::Copy => 0,
     };
-    (Fingerprint::new(&call.signature, route), call.tuning)
+    (Fingerprint::new(&call.signature, route), call.tuning.word())
 }
 
 #[inline(always)]

@@ -86,6 +86,14 @@ pub struct Tuning {
 }
 
 impl Tuning {
+    /// For comparing all of it at once.
+    #[inline(always)]
+    pub(crate) fn word(self) -> u32 {
+        let limit = |limit: Option<NonZeroU8>| limit.map_or(0, u8::from);
+        let Self { algorithms, protocols, min_channels, max_channels } = self;
+        u32::from_ne_bytes([algorithms, protocols, limit(min_channels), limit(max_channels)])
+    }
+
     /// Limits the number of channels, within the communicator's own limit.
     #[must_use]
     pub fn channels(self, least: Option<u32>, most: Option<u32>) -> Self {

@@ -121,7 +121,7 @@ impl Reducer {
     ///
     /// Each source is readable and each sink writable for `pass.bytes` bytes, and no other thread
     /// writes to either meanwhile. A sink overlaps a source exactly or not at all.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn run(&self, pass: &Pass) {
         let (kernel, argument) = match self.scaling {
             Scaling::Pre(factor) if pass.pre.is_some() => (self.scaled, factor),
