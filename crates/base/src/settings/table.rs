@@ -105,6 +105,30 @@ settings! {
     "FERRULE_NET_SPEED" net_speed: Option<u64> = "", count, "a positive number of Mb/s",
         "The network's speed, where an interface reports it wrongly.";
 
+    "NCCL_IB_DISABLE" ib_disable: bool = "0", flag, FLAG,
+        "1 turns off InfiniBand and RoCE.";
+    "NCCL_IB_HCA" ib_adapters: Option<String> = "", text,
+        "a list of NAME or NAME:PORT; a leading ^ excludes, a leading = matches exactly",
+        "The RDMA adapters and ports to use.";
+    "NCCL_IB_GID_INDEX" ib_gid_index: i64 = "-1", within(-2, 255), "0 to 255, or -1",
+        "The GID of RoCE ports. -1 chooses and proves one for each peer.";
+    "NCCL_IB_TIMEOUT" ib_timeout: i64 = "20", within(0, i64::MAX), "1 to 31, or 0 for never",
+        "A packet is sent again after 4.096 µs times two to this power.";
+    "NCCL_IB_RETRY_CNT" ib_retries: i64 = "7", within(0, 7), "0 to 7",
+        "How often a packet is sent again before its connection fails.";
+    "NCCL_IB_SL" ib_service_level: i64 = "0", within(-2, 15), "0 to 15",
+        "The service level.";
+    "NCCL_IB_TC" ib_traffic_class: i64 = "0", within(-2, 255), "0 to 255",
+        "The traffic class; on RoCE v2, the byte of DSCP and ECN.";
+    "NCCL_IB_PKEY" ib_pkey_index: i64 = "0", within(0, 0xFFFF), "0 to 65535",
+        "An index into the port's table of partition keys.";
+    "NCCL_IB_QPS_PER_CONNECTION" ib_queue_pairs: i64 = "1", within(1, 128), "1 to 128",
+        "Queue pairs that take a connection's messages in turn.";
+    "NCCL_IB_PCI_RELAXED_ORDERING" ib_relaxed_ordering: i64 = "2", within(0, 2), "0, 1 or 2",
+        "Relaxed ordering of an adapter's writes: off, required, or where available.";
+    "NCCL_IB_ADAPTIVE_ROUTING" ib_adaptive_routing: Option<i64> = "", within(-2, 1), FLAG,
+        "1 sends large messages so that a fabric may scatter them. Unset, only on InfiniBand.";
+
     "NCCL_TOPO_FILE" topology_file: Option<String> = "", text, PATH,
         "A description of the machine, laid over what is probed.";
     "NCCL_TOPO_DUMP_FILE" topology_dump_file: Option<String> = "", text, PATH,

@@ -49,6 +49,10 @@ pub(super) fn count(text: &str) -> Option<u64> {
     u64::try_from(parse_integer(text)?).ok().filter(|&count| count > 0)
 }
 
+pub(super) fn within(least: i64, most: i64) -> impl Fn(&str) -> Option<i64> {
+    move |text| parse_integer(text).filter(|number| (least..=most).contains(number))
+}
+
 pub(super) fn channels(text: &str) -> Option<u32> {
     Some(count(text)?.min(Channel::LIMIT.into()) as u32)
 }
