@@ -136,6 +136,8 @@ def test_it_needs_no_more_than_glibc_2_28(kind: str, tmp_path: Path) -> None:
     files = filter(Path.is_file, folder.rglob("*"))
     needs = {file.name: too_new(file) for file in files if file.read_bytes()[:4] == b"\x7fELF"}
     assert {"ferrule", "libnccl.so.2", "libnccl-net-socket.so"} <= needs.keys()
+    if "libnccl-net-ib.so" in needs:
+        needs["libnccl-net-ib.so"].remove("libibverbs.so.1")
     assert not any(needs.values()), needs
 
 

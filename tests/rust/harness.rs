@@ -96,7 +96,7 @@ pub(crate) fn client(seconds: u32, program: impl AsRef<OsStr>, lib: &Path) -> Co
     let folders = folders.filter(|folder| !folder.as_os_str().is_empty());
     command.env("LD_LIBRARY_PATH", env::join_paths(folders).expect("no colon in a folder's name"));
     command.env("NCCL_CONF_FILE", "/dev/null").env("NCCL_SOCKET_IFNAME", "lo");
-    command.env("FERRULE_DEVICE", "host");
+    command.env("FERRULE_DEVICE", "host").env("NCCL_IB_DISABLE", "1");
     command
 }
 

@@ -1,7 +1,7 @@
 //! `cargo xtask dist`: the release build, laid out as it is installed.
 
 use crate::release::Release;
-use crate::shell;
+use crate::{shell, verbs};
 use anyhow::{Context, Result};
 use std::collections::HashSet;
 use std::fs::{self, Permissions};
@@ -68,6 +68,9 @@ pub(crate) fn build_as(release: &Release) -> Result<PathBuf> {
     let mut tree = Tree { root: shell::root().join("dist"), written: HashSet::new() };
     for (_, file, place) in BUILT {
         tree.copy(&release.folder().join(file), place, 0o755)?;
+    }
+    if let Some(plugin) = verbs::build(release)? {
+        tree.copy(&plugin, "lib/libnccl-net-ib.so", 0o755)?;
     }
     for header in ["nccl.h", "nccl_properties.h", "ferrule.h"] {
         let place = format!("include/{header}");

@@ -2,17 +2,20 @@
 
 mod bench;
 mod compare;
+mod debian;
 mod dist;
 mod gpu_bundle;
 mod install;
 mod package;
 mod ptx;
+mod rdma;
 mod release;
 mod shell;
 mod sim;
 mod test;
 mod tools;
 mod torch;
+mod verbs;
 mod wheel;
 
 use clap::Parser;
@@ -36,6 +39,8 @@ enum Chore {
     Package(package::Args),
     /// Run a command with simulated GPUs behind libcuda.so.1
     Sim(sim::Args),
+    /// Run the IB plugin's tests, or a command, in a VM with Soft-RoCE
+    Rdma(rdma::Args),
     /// Write dist/gpu-bundle/, the checks and benchmarks to carry to a real GPU
     GpuBundle(gpu_bundle::Args),
     /// Compile the CUDA kernels to the committed PTX
@@ -54,6 +59,7 @@ fn main() -> anyhow::Result<()> {
         Chore::Wheel(args) => wheel::run(args),
         Chore::Package(args) => package::run(args),
         Chore::Sim(args) => sim::run(args),
+        Chore::Rdma(args) => rdma::run(args),
         Chore::GpuBundle(args) => gpu_bundle::run(args),
         Chore::Ptx(args) => ptx::run(args),
         Chore::Compare(args) => compare::run(args),

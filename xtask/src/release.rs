@@ -1,4 +1,4 @@
-//! The ways to make a release build. Each is one run of cargo, which all that we ship comes from.
+//! The ways to make a release build. Each is one run of cargo, and another for the IB plugin.
 
 use crate::{dist, shell, tools};
 use anyhow::Result;
@@ -54,7 +54,12 @@ impl Release {
         Ok(command)
     }
 
-    /// Where that puts what it builds.
+    /// The flag that makes another of cargo's commands share that one's build scripts.
+    pub(crate) fn target(&self) -> Option<String> {
+        self.is_portable().then(|| format!("--target={}", triple()))
+    }
+
+    /// Where a build puts what it makes.
     pub(crate) fn folder(&self) -> PathBuf {
         let target = if self.is_portable() { triple() } else { String::new() };
         shell::target_dir().join(target).join("release")

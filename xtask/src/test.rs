@@ -66,6 +66,7 @@ fn full(stages: &mut Stages, slow: bool) -> Result<()> {
     stages.run("tests", || shell::run(&mut tests()))?;
     stages.run("wheel and packages", || installed::check(&release, &[]))?;
     stages.run("GPU bundle, simulated", || gpu_bundle::check(&release))?;
+    stages.run("Soft-RoCE, in a VM", || crate::rdma::check(&release))?;
     if slow {
         stages.run("slow tests", || shell::run(tests().args(["--tests", "--", "--ignored"])))?;
     }
@@ -85,7 +86,7 @@ fn lint_rust(stages: &mut Stages) -> Result<()> {
 fn cargo_test() -> Command {
     let mut command = cargo();
     command.args(["test", "--workspace", "--no-fail-fast"]).args(locked());
-    command.env("NCCL_SOCKET_IFNAME", "lo");
+    command.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_DISABLE", "1");
     command
 }
 

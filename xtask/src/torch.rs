@@ -66,7 +66,10 @@ impl Site<'_> {
         let path = [self.packages().join("bin")].into_iter().chain(programs.iter().cloned());
         command.env("PATH", env::join_paths(path.chain(env::split_paths(&inherited)))?);
         command.env("PYTHONPATH", env::join_paths(modules)?).env("OMP_NUM_THREADS", "1");
-        command.env("NCCL_SOCKET_IFNAME", "lo").env("GLOO_SOCKET_IFNAME", "lo");
+        command
+            .env("NCCL_SOCKET_IFNAME", "lo")
+            .env("NCCL_IB_DISABLE", "1")
+            .env("GLOO_SOCKET_IFNAME", "lo");
         Ok(command)
     }
 }

@@ -86,8 +86,11 @@ pub(super) fn ferrule(dist: &Path, job: &Job) -> Result<Contender> {
     flags.extend(["-I".into(), dist.join("include").into(), "-L".into(), lib.clone().into()]);
     flags.extend(["-Xlinker".into(), "-rpath".into(), "-Xlinker".into(), lib.into()]);
     let program = compile(Command::new("cc"), "ferrule", "nccl.c", flags)?;
-    let ours = Contender::new("Ferrule", env!("CARGO_PKG_VERSION"), vec![program.into()])
-        .with([("FERRULE_DEVICE", "host"), ("NCCL_SOCKET_IFNAME", "lo")]);
+    let ours = Contender::new("Ferrule", env!("CARGO_PKG_VERSION"), vec![program.into()]).with([
+        ("FERRULE_DEVICE", "host"),
+        ("NCCL_SOCKET_IFNAME", "lo"),
+        ("NCCL_IB_DISABLE", "1"),
+    ]);
     Ok(match job.transport {
         Transport::Shm => ours,
         Transport::Tcp => ours.with([("NCCL_SHM_DISABLE", "1"), ("NCCL_NET", "Socket")]),

@@ -42,8 +42,18 @@ const SYSTEM: &[(&[&str], &str)] = &[
     (&["python3", "-m", "pip", "--version"], "python3-pip"),
 ];
 
+/// Likewise, for the IB plugin. Without these its tests say so, and are left out.
+const VERBS: &[(&[&str], &str)] = &[
+    (&["pkg-config", "--exists", "libibverbs"], "libibverbs-dev"),
+    (&["pkg-config", "--exists", "librdmacm"], "librdmacm-dev"),
+    (&["test", "-e", "/etc/libibverbs.d/rxe.driver"], "ibverbs-providers"),
+];
+
 pub(super) fn everything() -> Result<Tools> {
-    system_packages()?;
+    system_packages(SYSTEM)?;
+    if let Err(error) = system_packages(VERBS) {
+        eprintln!("for the IB plugin, {error}");
+    }
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if !works(shell::cargo().args([subcommand, "--version"])) {
             eprintln!("adding {component} through rustup");
@@ -64,9 +74,9 @@ pub(super) fn nvidia() -> Result<PathBuf> {
 }
 
 /// Installs what is missing where we are root on a system with apt, and otherwise asks for it.
-fn system_packages() -> Result<()> {
+fn system_packages(needs: &[(&[&str], &str)]) -> Result<()> {
     let is_missing = |probe: &[&str]| !works(Command::new(probe[0]).args(&probe[1..]));
-    let missing: Vec<_> = SYSTEM.iter().filter(|need| is_missing(need.0)).map(|n| n.1).collect();
+    let missing: Vec<_> = needs.iter().filter(|need| is_missing(need.0)).map(|n| n.1).collect();
     if missing.is_empty() {
         return Ok(());
     }

@@ -38,6 +38,7 @@ pub(crate) fn check(release: &Release, arguments: &[OsString]) -> Result<()> {
         }
     }
     pytest.env("NCCL_CONF_FILE", "/dev/null").env("FERRULE_DEVICE", "host");
+    pytest.env("NCCL_IB_DISABLE", "1");
     pytest.env("FERRULE_TEST_NVIDIA", super::install::nvidia()?);
     pytest.env("FERRULE_TEST_ISOLATED", if ISOLATION.is_empty() { "" } else { "1" });
     shell::run(&mut pytest)
