@@ -19,6 +19,8 @@ use crate::wire::HEADER_SIZE;
 const STAGING_SIZE: usize = 16 * 1024 + 512;
 /// What is read past the end of a large message: the next header, or a few small messages.
 const READ_AHEAD: usize = 512;
+/// How often the kernel is told again to delay acknowledgements.
+const READS_A_REMINDER: u32 = 16;
 
 pub(crate) struct Receiving {
     socket: Socket,
@@ -29,6 +31,8 @@ pub(crate) struct Receiving {
     staged: Range<usize>,
     /// Payload bytes delivered to the oldest unserved request, once its header has been read.
     filled: Option<usize>,
+    /// Reads that gave only small messages.
+    reads: u32,
     crew: Crew,
 }
 
@@ -41,7 +45,8 @@ impl Receiving {
     ) -> Result<Self> {
         let crew = Crew::start(Direction::Receive, peer, extra, striping)?;
         let (requests, staging) = (Requests::new(), vec![0; STAGING_SIZE].into());
-        Ok(Self { socket, peer, requests, staging, staged: 0..0, filled: None, crew })
+        socket.widen_window();
+        Ok(Self { socket, peer, requests, staging, staged: 0..0, filled: None, reads: 0, crew })
     }
 
     /// Serves requests up to `request`, or until the socket runs dry.
@@ -112,6 +117,12 @@ impl Receiving {
         }
         self.staged = 0..kept;
         self.staged.end += self.socket.read(&mut self.staging[kept..])?;
+        if (kept + 1..STAGING_SIZE).contains(&self.staged.end) {
+            self.reads = self.reads.wrapping_add(1);
+            if self.reads.is_multiple_of(READS_A_REMINDER) {
+                self.socket.delay_acknowledgements();
+            }
+        }
         Ok(self.staged.end == STAGING_SIZE)
     }
 }

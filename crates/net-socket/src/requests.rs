@@ -47,7 +47,7 @@ impl Requests {
     }
 
     /// The requests yet to be served, oldest first.
-    pub(crate) fn unserved(&self) -> impl ExactSizeIterator<Item = &Slot> {
+    pub(crate) fn unserved(&self) -> impl Iterator<Item = &Slot> {
         let count = (self.posted - self.served) as usize;
         (0..count).map(|i| &self.slots[index(self.served + i as u64)])
     }
@@ -59,6 +59,11 @@ impl Requests {
 
     pub(crate) fn pop_front(&mut self) {
         self.served += 1;
+    }
+
+    /// Whether some request waits for the main socket, and that still works.
+    pub(crate) fn has_unserved(&self) -> bool {
+        self.awaits(Request(self.served))
     }
 
     /// Whether `request` waits for the main socket, and that still works.

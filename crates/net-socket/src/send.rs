@@ -1,4 +1,5 @@
-//! The sending end: lengths and payloads go to the kernel together, from where they lie.
+//! The sending end: lengths and payloads go to the kernel together, from where they lie. Only
+//! `test` sends, so that messages posted together share a system call.
 
 use std::io;
 use std::net::SocketAddr;
@@ -75,7 +76,7 @@ impl Sending {
 
 impl Connection for Sending {
     fn test(&mut self, request: Request) -> Result<Option<usize>> {
-        if self.requests.awaits(request) {
+        if self.requests.has_unserved() {
             self.progress();
         }
         self.requests.collect(request, &self.crew)
@@ -91,10 +92,6 @@ impl Sender for Sending {
         let Some((request, slot)) = self.requests.post(buffer)? else { return Ok(None) };
         // SAFETY: the buffer is lent until the request, and so the job, is done.
         slot.job = unsafe { self.crew.take(buffer) };
-        // Behind older requests the kernel's buffer is full, and `test` will try again.
-        if self.requests.unserved().len() == 1 {
-            self.progress();
-        }
         Ok(Some(request))
     }
 }

@@ -95,6 +95,32 @@ impl Socket {
         socket.set_tcp_nodelay(true)
     }
 
+    /// Has the kernel acknowledge small messages in pairs. On a socket that never answers, it would
+    /// send a packet for each, which costs a quarter as much as the message. It forgets this
+    /// whenever the socket falls idle.
+    pub(crate) fn delay_acknowledgements(&self) {
+        let _ = self.get().and_then(|socket| socket.set_tcp_quickack(false));
+    }
+
+    /// Opens the receive window, which would otherwise be announced anew after each small message.
+    /// Unlike setting the buffer's size, a low-water mark leaves the kernel free to grow it further.
+    pub(crate) fn widen_window(&self) {
+        let Ok(socket) = self.get() else { return };
+        for mark in [1 << 20, 1 as libc::c_int] {
+            let (value, len) = ((&raw const mark).cast(), size_of_val(&mark) as libc::socklen_t);
+            // SAFETY: the option is an `int`.
+            unsafe {
+                libc::setsockopt(
+                    socket.as_raw_fd(),
+                    libc::SOL_SOCKET,
+                    libc::SO_RCVLOWAT,
+                    value,
+                    len,
+                )
+            };
+        }
+    }
+
     /// Sends what fits of `parts`: 0 bytes if nothing does.
     ///
     /// # Safety

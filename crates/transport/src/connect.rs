@@ -1,16 +1,14 @@
 //! Making a link: shared memory where it can be proved, else the network.
 //!
 //! The lower rank offers a segment with a token in it. The higher one accepts by answering through
-//! the segment itself, or declines by letter. On the network each side listens, ships its handle,
-//! and connects to the other's.
+//! the segment itself, or declines by letter. A network link then connects by itself.
 
 use crate::link::Kind;
-use crate::net::{NetLink, Network, net_error};
+use crate::net::{NetLink, Network, Route};
 use crate::process::Descriptor;
 use crate::shm::{Segment, ShmLink};
 use crate::{Error, Link, Mailbox, Result, Tag};
 use ferrule_base::{Channel, ErrorKind, Rank, info, warn};
-use ferrule_net::{Connector, Handle, Listener, Receiver, Sender};
 use serde::{Deserialize, Serialize};
 
 /// All that a rank needs to make links. But for `mailbox`, its ranks have agreed on it.
@@ -38,13 +36,13 @@ impl Fabric {
     /// give another.
     pub fn link_via(&self, peer: Rank, channel: Channel, device: usize) -> Link {
         let shared = self.shared_memory && self.mailbox.shares_host(peer);
-        let stage = if shared { Stage::Sharing } else { Stage::Listen };
+        let stage = if shared { Stage::Sharing } else { Stage::Network };
         self.start(peer, channel, ("host", device), stage)
     }
 
     /// As [`Self::link`], but for a GPU's proxy: always over the network, through its `device`.
     pub(crate) fn net_link(&self, peer: Rank, channel: Channel, device: usize) -> Link {
-        self.start(peer, channel, ("gpu", device), Stage::Listen)
+        self.start(peer, channel, ("gpu", device), Stage::Network)
     }
 
     fn start(
@@ -70,20 +68,12 @@ enum Setup {
     /// The segment's token, or why there is no segment.
     Offer(Result<u64>),
     Decline(Error),
-    Listening(Vec<u8>),
 }
 
 enum Stage {
     Sharing,
     Offered(Segment),
-    Listen,
-    Listening(Box<dyn Listener>),
-    Meeting {
-        listener: Box<dyn Listener>,
-        connector: Box<dyn Connector>,
-        sender: Option<Box<dyn Sender>>,
-        receiver: Option<Box<dyn Receiver>>,
-    },
+    Network,
 }
 
 pub(crate) struct Connecting {
@@ -99,7 +89,7 @@ pub(crate) struct Connecting {
 impl Connecting {
     #[cold]
     pub(crate) fn poll(&mut self) -> Result<Option<Kind>> {
-        self.stage = match std::mem::replace(&mut self.stage, Stage::Listen) {
+        self.stage = match std::mem::replace(&mut self.stage, Stage::Network) {
             Stage::Sharing if self.is_lower() => self.offer(),
             Stage::Sharing => match self.receive()? {
                 None => Stage::Sharing,
@@ -123,41 +113,7 @@ impl Connecting {
                 Ok(Some(_)) => return Err(out_of_turn()),
                 Err(gone) => return Err(gone),
             },
-            Stage::Listen => {
-                let net = self.fabric.network.get()?;
-                self.device %= net.devices().len();
-                let (handle, listener) = net.listen(self.device).map_err(net_error)?;
-                self.send(&Setup::Listening(handle.0.into()), Vec::new());
-                Stage::Listening(listener)
-            }
-            Stage::Listening(listener) => match self.receive()? {
-                None => Stage::Listening(listener),
-                Some((Setup::Listening(handle), _)) => {
-                    let handle = Handle(handle.try_into().map_err(|_| out_of_turn())?);
-                    let connector = self.fabric.network.get()?.connect(self.device, &handle);
-                    Stage::Meeting {
-                        listener,
-                        connector: connector.map_err(net_error)?,
-                        sender: None,
-                        receiver: None,
-                    }
-                }
-                Some(_) => return Err(out_of_turn()),
-            },
-            Stage::Meeting { mut listener, mut connector, mut sender, mut receiver } => {
-                if sender.is_none() {
-                    sender = connector.poll().map_err(net_error)?;
-                }
-                if receiver.is_none() {
-                    receiver = listener.accept().map_err(net_error)?;
-                }
-                match (sender, receiver) {
-                    (Some(sender), Some(receiver)) => {
-                        return self.networked(sender, receiver).map(Some);
-                    }
-                    (sender, receiver) => Stage::Meeting { listener, connector, sender, receiver },
-                }
-            }
+            Stage::Network => return self.networked().map(Some),
         };
         Ok(None)
     }
@@ -180,27 +136,34 @@ impl Connecting {
             let (rank, peer) = (self.fabric.mailbox.rank(), self.peer);
             warn!("ranks {rank} and {peer} share a host but will use the network: {why}");
         }
-        Stage::Listen
+        Stage::Network
     }
 
     fn shared(&self, segment: Segment) -> Kind {
-        self.report(format_args!("SHM"));
+        info!(Init, "{} via SHM", self.label());
         Kind::Shm(ShmLink::new(segment, self.is_lower(), &self.fabric, self.peer, self.channel))
     }
 
-    fn networked(&self, sender: Box<dyn Sender>, receiver: Box<dyn Receiver>) -> Result<Kind> {
-        let net = self.fabric.network.get()?;
-        self.report(format_args!("NET/{}/{}", net.name(), self.device));
-        let link =
-            NetLink::new(sender, receiver, &net.devices()[self.device], self.fabric.slot_bytes);
-        Ok(Kind::Net(Box::new(link)))
+    fn networked(&self) -> Result<Kind> {
+        let Fabric { mailbox, network, slot_bytes, .. } = &self.fabric;
+        let net = network.get()?;
+        let route = Route {
+            mailbox: mailbox.clone(),
+            net,
+            peer: self.peer,
+            channel: self.channel,
+            device: self.device % net.devices().len(),
+            timeout: network.timeout(),
+            label: self.label(),
+        };
+        NetLink::new(route, *slot_bytes).map(Kind::Net)
     }
 
-    fn report(&self, way: std::fmt::Arguments<'_>) {
+    fn label(&self) -> String {
         // NCCL's form: the channel, then 0 for collectives or 1 for sends and receives.
         let (channel, set) = (self.channel.0 % Channel::LIMIT, self.channel.0 / Channel::LIMIT);
         let (rank, peer, user) = (self.fabric.mailbox.rank(), self.peer, self.user);
-        info!(Init, "Channel {channel:02}/{set} : {rank}[{user}] -> {peer}[{user}] via {way}");
+        format!("Channel {channel:02}/{set} : {rank}[{user}] -> {peer}[{user}]")
     }
 
     fn is_lower(&self) -> bool {

@@ -31,7 +31,7 @@ pub struct Link(pub(crate) Kind);
 
 pub(crate) enum Kind {
     Shm(ShmLink),
-    Net(Box<NetLink>),
+    Net(NetLink),
     Connecting(Box<Connecting>),
 }
 
@@ -143,9 +143,10 @@ impl Link {
 
     /// How long a peer's last slices may still be on their way after it is known to have gone.
     pub fn lag(&self) -> Duration {
-        match self.0 {
+        match &self.0 {
             Kind::Shm(_) => Duration::ZERO,
-            Kind::Net(_) | Kind::Connecting(_) => Duration::from_secs(2),
+            Kind::Net(link) => link.lag(),
+            Kind::Connecting(_) => Duration::from_millis(500),
         }
     }
 }

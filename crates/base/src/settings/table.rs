@@ -102,6 +102,9 @@ settings! {
         "Sockets for each of those threads.";
     "FERRULE_PORT_RANGE" port_range: Option<(u16, u16)> = "", port_range,
         "LOW-HIGH, within 1-65535", "Every port that Ferrule listens on.";
+    "FERRULE_NET_TIMEOUT" net_timeout: Duration = "10", net_timeout, "0.1 to 86400 seconds",
+        "How long a network connection may deliver nothing to a peer that listens, before it moves \
+         to another device. After six times as long with no way through, the call fails.";
     "FERRULE_NET_SPEED" net_speed: Option<u64> = "", count, "a positive number of Mb/s",
         "The network's speed, where an interface reports it wrongly.";
 

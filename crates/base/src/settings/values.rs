@@ -86,6 +86,10 @@ pub(super) fn signal(text: &str) -> Option<i32> {
     (real_time.contains(&number) || NAMED.iter().any(|named| named.1 == number)).then_some(number)
 }
 
+pub(super) fn net_timeout(text: &str) -> Option<Duration> {
+    seconds(text).filter(|time| (0.1..=86_400.0).contains(&time.as_secs_f64()))
+}
+
 pub(super) fn port_range(text: &str) -> Option<(u16, u16)> {
     let (low, high) = text.split_once('-')?;
     Some((low.trim().parse().ok()?, high.trim().parse().ok()?))

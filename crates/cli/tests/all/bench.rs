@@ -68,7 +68,7 @@ fn the_table_has_the_columns_of_nccl_tests() {
 }
 
 /// The command, on two simulated GPUs.
-fn on_gpus(arguments: &str) -> Command {
+pub(crate) fn on_gpus(arguments: &str) -> Command {
     let mut command = ferrule(arguments);
     command.envs(ferrule_cuda_sim::environment().unwrap());
     command.env("FERRULE_SIM_GPUS", "2").env_remove("FERRULE_DEVICE");

@@ -113,3 +113,24 @@ fn two_hosts_check_together_and_must_agree() {
         assert!(ended.status == Some(1) && ended.stdout.contains("FAILED"), "{ended:?}");
     }
 }
+
+#[test]
+fn collectives_stay_exact_over_a_plugin_whose_connections_keep_breaking() {
+    let plugin = faulty_plugin("flaky").join("faulty.so");
+    let over = |mut command: Command, fault| {
+        command.env("NCCL_NET_PLUGIN", &plugin).env("NCCL_NET", "ExampleC").env("FAULT", fault);
+        command.env("NCCL_SHM_DISABLE", "1").env("NCCL_P2P_DISABLE", "1");
+        run(command.env("NCCL_BUFFSIZE", "65536"))
+    };
+    let on_hosts = ferrule("bench -g 3 --collective all -b 8 -e 200K -f 160 -n 1 -w 0 -c 2");
+    for command in [on_hosts, bench::on_gpus("bench -b 200K -e 200K -n 1 -w 0 -c 3")] {
+        let ended = over(command, "flaky");
+        assert!(ended.stderr.contains("resumed on unix"), "{ended:?}");
+        assert!(ended.text().contains("# Out of bounds values : 0 OK"));
+    }
+    let ended = over(ferrule("bench -g 2 -e 8"), "dead");
+    assert_eq!(ended.status, Some(1), "{ended:?}");
+    for words in ["no device of ExampleC gets through", "the card is on fire"] {
+        assert!(ended.stderr.contains(words), "{ended:?}");
+    }
+}

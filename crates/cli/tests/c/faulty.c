@@ -13,6 +13,13 @@ static ncclResult_t faulty_test(void *oldest, int *done, int *sizes) {
   struct request *request = oldest;
   int receives = !request->comm->sends;
   if (HAS("crash") && request->room == 0) *(volatile char *)request->room = 0;
+  if (HAS("dead")) return FAIL(ncclSystemError, "the card is on fire");
+  /* Every so often a message is lost, though its send succeeds, and the connection breaks. */
+  static _Atomic unsigned sends;
+  if (HAS("flaky") && !receives && !request->moved && ++sends % 29 == 0) {
+    shutdown(request->comm->fd, SHUT_RDWR);
+    request->moved = sizeof request->size + request->size;
+  }
   ncclResult_t result = net_test(oldest, done, sizes);
   if (HAS("flipped bit") && *done && receives && request->size > 5000) request->data[5000] ^= 1;
   if (HAS("half a message") && result == ncclRemoteError && receives && request->moved) {

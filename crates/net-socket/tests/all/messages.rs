@@ -63,7 +63,8 @@ fn sending_to_a_closed_receiver_fails_without_a_signal() {
 #[test]
 fn a_receive_that_is_too_small_names_both_sizes() {
     let (mut sender, mut receiver) = pair(&[]);
-    send(&mut *sender, &[1; 100]).unwrap();
+    let request = send(&mut *sender, &[1; 100]).unwrap();
+    wait(|| sender.test(request)).unwrap();
     let error = receive(&mut *receiver, 99).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Truncated);
     assert!(error.message().ends_with("100 bytes to a receive of 99 bytes"), "{error}");

@@ -2,6 +2,7 @@
 //! to a cache line. Small slices of one group share a message.
 
 use ferrule_base::Fingerprint;
+use serde::{Deserialize, Serialize};
 
 pub(super) const HEADER_BYTES: usize = size_of::<Header>();
 
@@ -31,4 +32,19 @@ pub(super) struct Header {
 /// The length of a frame that carries `bytes`.
 pub(super) fn frame_bytes(bytes: usize) -> usize {
     HEADER_BYTES + bytes.next_multiple_of(HEADER_BYTES)
+}
+
+/// How far a direction has got, in half slices: the header of a lent slice is the first half.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Mark(u64);
+
+impl Mark {
+    pub(super) fn new(slices: u64, is_announced: bool) -> Self {
+        Self(2 * slices + u64::from(is_announced))
+    }
+
+    /// A number that grows with every message, one that only acknowledges too.
+    pub(super) fn progress(self, acknowledged: u64) -> u64 {
+        self.0 + acknowledged
+    }
 }

@@ -1,11 +1,9 @@
 //! The receiving half of a network link.
 
-use super::frame::{COPIED, HEADER_BYTES, Header, LENT, NO_SLICE, frame_bytes};
-use super::net_error;
+use super::frame::{COPIED, HEADER_BYTES, Header, LENT, Mark, NO_SLICE, frame_bytes};
 use super::pool::Pool;
-use crate::{Error, Result, SLOTS, Slice};
-use ferrule_base::ErrorKind;
-use ferrule_net::{Properties, Receiver, Request};
+use crate::{SLOTS, Slice};
+use ferrule_net::{Error, ErrorKind, Properties, Receiver, Request, Result};
 use std::collections::VecDeque;
 
 struct Arrived {
@@ -16,8 +14,10 @@ struct Arrived {
 }
 
 pub(super) struct Incoming {
-    /// Before `pool`, so that it is closed before the buffers go.
-    receiver: Box<dyn Receiver>,
+    /// `None` between connections.
+    receiver: Option<Box<dyn Receiver>>,
+    /// Why the receiver is of no more use.
+    pub(super) fault: Option<Error>,
     pool: Pool,
     /// Receives to keep posted.
     depth: usize,
@@ -35,16 +35,13 @@ pub(super) struct Incoming {
 }
 
 impl Incoming {
-    pub(super) fn new(receiver: Box<dyn Receiver>, device: &Properties, slot_bytes: usize) -> Self {
-        // A NIC that writes by itself needs receives ahead of it. Where we copy from the kernel,
-        // one at a time keeps the data in the cache until it is reduced.
-        let depth =
-            if device.registration_pins { device.max_requests.min(SLOTS as usize) } else { 1 };
+    pub(super) fn new(slot_bytes: usize) -> Self {
         Self {
-            receiver,
+            receiver: None,
+            fault: None,
             pool: Pool::new(slot_bytes),
-            depth,
-            posted: VecDeque::with_capacity(depth),
+            depth: 0,
+            posted: VecDeque::with_capacity(SLOTS as usize),
             announced: None,
             arrived: VecDeque::with_capacity(SLOTS as usize),
             released: 0,
@@ -56,6 +53,27 @@ impl Incoming {
 
     pub(super) fn acknowledged(&self) -> u64 {
         self.acknowledged
+    }
+
+    /// Takes note of an acknowledgement. One in a message that is sent again may be stale.
+    pub(super) fn hear(&mut self, acknowledged: u64) {
+        self.acknowledged = self.acknowledged.max(acknowledged);
+    }
+
+    pub(super) fn released(&self) -> u64 {
+        self.released
+    }
+
+    pub(super) fn mark(&self) -> Mark {
+        Mark::new(self.released + self.arrived.len() as u64, self.announced.is_some())
+    }
+
+    pub(super) fn progress(&self) -> u64 {
+        self.mark().progress(self.acknowledged)
+    }
+
+    pub(super) fn owes_loan(&self) -> bool {
+        self.loan_returned
     }
 
     /// Whether the peer may be waiting for an acknowledgement that has found nothing to ride on.
@@ -91,68 +109,103 @@ impl Incoming {
         }
     }
 
+    pub(super) fn is_working(&self) -> bool {
+        self.receiver.is_some() && self.fault.is_none()
+    }
+
     /// Takes in one message, and says whether there was one.
-    pub(super) fn poll(&mut self) -> Result<bool> {
-        while self.posted.len() < self.depth {
-            let index = self.pool.take(&mut *self.receiver)?;
-            // SAFETY: the buffer is out of the pool, and left alone, until the request is done.
-            let request =
-                unsafe { self.receiver.irecv(self.pool.buffer(index, self.pool.message_bytes())) };
-            match request.map_err(net_error)? {
-                Some(request) => self.posted.push_back((index, request)),
-                None => {
-                    self.pool.put(index);
-                    break;
-                }
-            }
-        }
-        let Some(&(buffer, request)) = self.posted.front() else { return Ok(false) };
-        let Some(len) = self.receiver.test(request).map_err(net_error)? else { return Ok(false) };
+    pub(super) fn poll(&mut self) -> bool {
+        self.is_working() && self.receive().map_err(|fault| self.fault = Some(fault)) == Ok(true)
+    }
+
+    fn receive(&mut self) -> Result<bool> {
+        self.post()?;
+        let (Some(receiver), Some(&(buffer, request))) = (&mut self.receiver, self.posted.front())
+        else {
+            return Ok(false);
+        };
+        let Some(len) = receiver.test(request)? else { return Ok(false) };
         self.posted.pop_front();
         self.unpack(buffer, len.min(self.pool.message_bytes())).ok_or_else(|| {
-            Error::new(ErrorKind::System, "the network delivered a message damaged or out of order")
+            Error::new(ErrorKind::Truncated, "the network delivered a damaged message")
         })?;
         if self.arrived.back().is_none_or(|last| last.buffer != buffer) {
             self.pool.put(buffer);
         }
+        if self.depth > 1 {
+            self.fault = self.post().err();
+        }
         Ok(true)
     }
 
+    fn post(&mut self) -> Result<()> {
+        let Some(receiver) = &mut self.receiver else { return Ok(()) };
+        while self.posted.len() < self.depth {
+            let lacking = |error: crate::Error| Error::new(ErrorKind::System, error.to_string());
+            let index = self.pool.take().map_err(lacking)?;
+            let buffer = self.pool.buffer(index, self.pool.message_bytes(), &mut **receiver);
+            // SAFETY: the buffer is out of the pool, and left alone, until the request is done.
+            match buffer.and_then(|buffer| unsafe { receiver.irecv(buffer) }) {
+                Ok(Some(request)) => self.posted.push_back((index, request)),
+                refusal => {
+                    self.pool.put(index);
+                    return refusal.map(drop);
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn unpack(&mut self, buffer: usize, len: usize) -> Option<()> {
-        if let Some(header) = self.announced.take() {
+        if let Some(header) = self.announced.take_if(|header| header.bytes as usize <= len) {
             self.arrived.push_back(Arrived { header, buffer, offset: 0 });
-            return (header.bytes as usize <= len).then_some(());
+            return Some(());
         }
         let mut offset = 0;
         while offset + HEADER_BYTES <= len && self.announced.is_none() {
             // SAFETY: it is within the message, aligned, and any bits are a header.
             let header = unsafe { self.pool.address(buffer, offset).cast::<Header>().read() };
             let waiting = self.arrived.len() as u64;
-            if header.number != self.released + waiting || waiting > SLOTS {
+            let payload = offset + HEADER_BYTES;
+            offset += frame_bytes(if header.kind == COPIED { header.bytes as usize } else { 0 });
+            if header.number != self.released + waiting || waiting > SLOTS || offset > len {
                 return None;
             }
-            self.acknowledged = header.acknowledged;
+            self.hear(header.acknowledged);
             match header.kind {
                 NO_SLICE => {}
-                COPIED => self.arrived.push_back(Arrived {
-                    header,
-                    buffer,
-                    offset: offset + HEADER_BYTES,
-                }),
+                COPIED => self.arrived.push_back(Arrived { header, buffer, offset: payload }),
                 LENT => self.announced = Some(header),
                 _ => return None,
             }
-            offset += frame_bytes(if header.kind == COPIED { header.bytes as usize } else { 0 });
             if header.is_followed == 0 {
-                return (offset <= len).then_some(());
+                return Some(());
             }
         }
         None
+    }
+
+    /// What has arrived stays; what is on its way is lost.
+    pub(super) fn disconnect(&mut self) {
+        if let Some(receiver) = self.receiver.take() {
+            self.pool.close(receiver, |index| self.posted.iter().any(|(it, _)| *it == index));
+        }
+        self.posted.drain(..).for_each(|(index, _)| self.pool.put(index));
+        self.fault = None;
+    }
+
+    pub(super) fn connect(&mut self, receiver: Box<dyn Receiver>, device: &Properties) {
+        self.receiver = Some(receiver);
+        // A NIC that writes by itself needs receives ahead of it, even for acknowledgements. Where
+        // we copy from the kernel, one at a time keeps the data in the cache until it is reduced.
+        self.depth =
+            if device.registration_pins { device.max_requests.min(SLOTS as usize) } else { 1 };
+        self.fault = self.post().err();
     }
 }
 
 impl Drop for Incoming {
     fn drop(&mut self) {
-        self.pool.deregister(&mut *self.receiver);
+        self.disconnect();
     }
 }

@@ -2,58 +2,73 @@
 
 mod frame;
 mod incoming;
+mod mender;
 mod network;
 mod outgoing;
 mod pool;
+mod retry;
+mod session;
+mod silence;
 
 pub use network::Network;
 pub(crate) use network::{listen_for_control, net_error};
+pub(crate) use session::Route;
 
+use crate::process::{Generation, lock};
 use crate::{Result, SLOTS, Slice};
 use ferrule_base::{Fingerprint, Protocol};
-use ferrule_net::{Properties, Receiver, Sender};
-use incoming::Incoming;
-use outgoing::Outgoing;
+use session::Session;
+use std::time::{Duration, Instant};
 
 /// Below this a copy is cheaper than a second message and the wait for its acknowledgement.
 const LEAST_LOAN: usize = 128 << 10;
 
 /// Slices are numbered, and acknowledged once they are released. An acknowledgement frees the
-/// sender's copy and its slot, and rides on other traffic where it can.
+/// sender's copy and its slot, and rides on other traffic where it can. Until then a slice can be
+/// sent again, so a connection that fails is replaced, and the link's user sees only a wait.
 pub(crate) struct NetLink {
-    outgoing: Outgoing,
-    incoming: Incoming,
+    session: mender::Shared,
+    generation: Generation,
     /// Whether the plugin can send from any memory.
     lends: bool,
 }
 
 impl NetLink {
-    pub(crate) fn new(
-        sender: Box<dyn Sender>,
-        receiver: Box<dyn Receiver>,
-        device: &Properties,
-        slot_bytes: usize,
-    ) -> Self {
-        Self {
-            outgoing: Outgoing::new(sender, device, slot_bytes),
-            incoming: Incoming::new(receiver, device, slot_bytes),
-            lends: !device.registration_pins,
-        }
+    /// Starts to connect. Slices may be sent at once, and go when they can.
+    pub(crate) fn new(route: Route, slot_bytes: usize) -> Result<Self> {
+        let lends = route.net.devices().iter().all(|device| !device.registration_pins);
+        let session = mender::adopt(Session::new(route, slot_bytes, Instant::now()))?;
+        Ok(Self { session, generation: Generation::current(), lends })
+    }
+
+    /// See [`Link::lag`](crate::Link::lag). A back end that copies through the kernel may still be
+    /// retransmitting, and reports the stream's end by itself.
+    pub(crate) fn lag(&self) -> Duration {
+        Duration::from_millis(if self.lends { 2000 } else { 500 })
+    }
+
+    fn with<T>(&mut self, work: impl FnOnce(&mut Session) -> T) -> T {
+        work(lock(&self.session).as_mut().expect("only dropping the link ends its session"))
     }
 
     pub(crate) fn reserve(&mut self, bytes: usize) -> Result<bool> {
-        Ok(self.is_acknowledged((self.outgoing.sent() + 1).saturating_sub(SLOTS))? && {
-            self.outgoing.make_room(bytes, self.incoming.acknowledged())?;
-            true
+        self.with(|session| {
+            let oldest = (session.outgoing.sent() + 1).saturating_sub(SLOTS);
+            Ok(is_acknowledged(session, oldest)? && {
+                session.outgoing.make_room(bytes, session.incoming.acknowledged())?;
+                true
+            })
         })
     }
 
     pub(crate) fn slot(&mut self, _: usize, _: Protocol) -> *mut u8 {
-        self.outgoing.slot()
+        self.with(|session| session.outgoing.slot())
     }
 
     pub(crate) fn publish(&mut self, fingerprint: Fingerprint, bytes: usize, _: Protocol) {
-        self.outgoing.publish(fingerprint, bytes, self.incoming.acknowledge());
+        self.with(|Session { outgoing, incoming, .. }| {
+            outgoing.publish(fingerprint, bytes, incoming.acknowledge());
+        });
     }
 
     pub(crate) fn can_lend(&mut self, _: *const u8, bytes: usize) -> bool {
@@ -61,36 +76,85 @@ impl NetLink {
     }
 
     pub(crate) fn lend(&mut self, fingerprint: Fingerprint, data: *const u8, bytes: usize) {
-        self.outgoing.lend(fingerprint, data, bytes, self.incoming.acknowledge());
+        self.with(|Session { outgoing, incoming, .. }| {
+            outgoing.lend(fingerprint, data, bytes, incoming.acknowledge());
+        });
     }
 
     pub(crate) fn has_slice(&mut self, _: usize, _: Protocol) -> Result<bool> {
-        // What we hold back may be what the peer waits for: let it go before making a system call.
-        while !self.incoming.has_slice() && !self.outgoing.is_gathering() && self.incoming.poll()? {
-        }
-        Ok(self.incoming.has_slice())
+        self.with(|session| match session.outgoing.is_gathering() {
+            // What we hold back may be what the peer waits for: let it go before any system call.
+            true => Ok(session.incoming.has_slice()),
+            false => receive_until(session, |session| session.incoming.has_slice()),
+        })
     }
 
     pub(crate) fn take(&mut self) -> Result<Slice> {
-        Ok(self.incoming.slice())
+        Ok(self.with(|session| session.incoming.slice()))
     }
 
     pub(crate) fn release(&mut self) -> Result<()> {
-        self.incoming.release();
+        self.with(|session| session.incoming.release());
         Ok(())
     }
 
     pub(crate) fn flush(&mut self) -> Result<bool> {
-        if self.incoming.owes_acknowledgement() {
-            self.outgoing.make_room(0, self.incoming.acknowledged())?;
-            self.outgoing.acknowledge(self.incoming.acknowledge());
-        }
-        let is_sent = self.outgoing.flush()?;
-        Ok(self.is_acknowledged(self.outgoing.lent())? && is_sent)
+        self.with(|session| {
+            let Session { outgoing, incoming, .. } = session;
+            if incoming.owes_acknowledgement() {
+                let is_awaited = incoming.owes_loan();
+                outgoing.make_room(0, incoming.acknowledged())?;
+                outgoing.acknowledge(incoming.acknowledge(), is_awaited);
+            }
+            outgoing.flush();
+            let has_loans_back = is_acknowledged(session, session.outgoing.lent())?;
+            let is_sent = match session.is_healthy() {
+                true => session.outgoing.is_delivered(),
+                false => is_sent_despite_trouble(session)?,
+            };
+            Ok(has_loans_back && is_sent)
+        })
     }
+}
 
-    fn is_acknowledged(&mut self, slices: u64) -> Result<bool> {
-        while self.incoming.acknowledged() < slices && self.incoming.poll()? {}
-        Ok(self.incoming.acknowledged() >= slices)
+impl Drop for NetLink {
+    fn drop(&mut self) {
+        // In a forked child the session may be locked for good, and the mender keeps it from closing.
+        if !self.generation.is_inherited() {
+            mender::dismiss(&self.session);
+        }
+    }
+}
+
+fn is_acknowledged(session: &mut Session, slices: u64) -> Result<bool> {
+    receive_until(session, |session| session.incoming.acknowledged() >= slices)
+}
+
+/// Takes in messages until `is_enough`, which it says, or there are no more.
+fn receive_until(session: &mut Session, is_enough: impl Fn(&Session) -> bool) -> Result<bool> {
+    while !is_enough(session) {
+        if session.incoming.poll() {
+            continue;
+        }
+        if session.is_healthy() {
+            return Ok(false);
+        }
+        session.mend(Instant::now());
+        let is_enough = is_enough(session);
+        let is_stranded = !is_enough && !session.may_receive();
+        return session.lost.as_ref().filter(|_| is_stranded).cloned().map_or(Ok(is_enough), Err);
+    }
+    Ok(true)
+}
+
+/// A rank may leave once its links are settled, so none is while it may have to send again.
+#[cold]
+fn is_sent_despite_trouble(session: &mut Session) -> Result<bool> {
+    session.mend(Instant::now());
+    let Session { outgoing, incoming, lost, .. } = &*session;
+    match lost {
+        None => Ok(outgoing.is_delivered() && incoming.acknowledged() == outgoing.sent()),
+        Some(_) if outgoing.has_delivered_slices(incoming.acknowledged()) => Ok(true),
+        Some(why) => Err(why.clone()),
     }
 }

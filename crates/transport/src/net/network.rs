@@ -4,7 +4,7 @@ use crate::process::{Descriptor, PerProcess, lock};
 use crate::{Error, Result};
 use ferrule_base::log::{self, Level, Subsystem};
 use ferrule_base::settings::{Origin, Settings};
-use ferrule_base::{ErrorKind, warn};
+use ferrule_base::{ErrorKind, info, warn};
 use ferrule_net::{Host, Net};
 use std::collections::HashMap;
 use std::ffi::{CStr, OsStr};
@@ -12,6 +12,12 @@ use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+/// aws-ofi-nccl sets this in `init`, so that nobody polls a flag inside a message that is still
+/// arriving. We never do. Left set, it would make the next communicator's ranks disagree, since
+/// only those with a peer on the network start the plugin.
+const PROTOCOL: &str = "NCCL_PROTO";
 
 /// The back ends that have been started, by the variables that they saw.
 type Started = HashMap<Vec<(String, String)>, &'static dyn Net>;
@@ -32,6 +38,11 @@ impl Network {
         let (settings, net) = &*self.0;
         net.get_or_init(|| start(settings)).clone()
     }
+
+    /// How long a path may be silent before another is tried.
+    pub(crate) fn timeout(&self) -> Duration {
+        self.0.0.net_timeout
+    }
 }
 
 fn start(settings: &Settings) -> Result<&'static dyn Net> {
@@ -49,8 +60,14 @@ fn start(settings: &Settings) -> Result<&'static dyn Net> {
             unsafe { std::env::set_var(name, &variable.value) };
         }
     }
+    let had_protocol = std::env::var_os(PROTOCOL).is_some();
     let selected =
         ferrule_net::select(&host(settings), plugin_folder().as_deref(), ferrule_net_socket::init);
+    if !had_protocol && let Some(value) = std::env::var_os(PROTOCOL) {
+        info!(Init, "Ignoring {PROTOCOL}={}, which the network plugin set", value.display());
+        // SAFETY: as above; the plugin has just done the like.
+        unsafe { std::env::remove_var(PROTOCOL) };
+    }
     let net: &'static dyn Net = Box::leak(selected.map_err(net_error)?.net);
     started.insert(key, net);
     Ok(net)

@@ -1,30 +1,36 @@
 //! The sending half of a network link.
 
-use super::frame::{COPIED, HEADER_BYTES, Header, LENT, NO_SLICE, frame_bytes};
-use super::net_error;
+use super::frame::{COPIED, HEADER_BYTES, Header, LENT, Mark, NO_SLICE, frame_bytes};
 use super::pool::Pool;
-use crate::{Error, Result};
+use crate::Result;
 use ferrule_base::Fingerprint;
-use ferrule_net::{Buffer, Properties, Region, Request, Sender};
+use ferrule_net::{Buffer, Region, Request, Sender};
 use std::collections::VecDeque;
 
 /// A message of this size goes at once: there is nothing more to gain by adding to it.
 const FULL_MESSAGE: usize = 16 << 10;
 
+enum Body {
+    /// A buffer of the pool, and the length used.
+    Pooled(usize, usize),
+    Lent(Buffer),
+}
+
 struct Message {
-    buffer: Buffer,
-    /// Its place in the pool, unless it is the user's memory.
-    pooled: Option<usize>,
-    /// Slices sent up to its end. It is kept until they are acknowledged.
-    slices: u64,
+    body: Body,
+    /// Where the receiver is once it has this. It is kept until that is acknowledged.
+    mark: Mark,
+    /// Whether it only acknowledges, so that its mark does not show whether it has arrived.
+    is_bare: bool,
     request: Option<Request>,
 }
 
 pub(super) struct Outgoing {
-    /// Before `pool`, so that it is closed before the buffers go.
-    sender: Box<dyn Sender>,
+    /// With the most requests that it takes. `None` between connections.
+    sender: Option<(Box<dyn Sender>, usize)>,
+    /// Why the sender is of no more use.
+    pub(super) fault: Option<ferrule_net::Error>,
     pool: Pool,
-    max_requests: usize,
     /// The pooled buffer that frames are being added to, and its length so far.
     gathering: Option<(usize, usize)>,
     /// Where its last frame starts.
@@ -34,30 +40,35 @@ pub(super) struct Outgoing {
     messages: VecDeque<Message>,
     done: usize,
     posted: usize,
+    /// The messages up to the last that the peer waits for.
+    awaited: usize,
     sent: u64,
-    /// Slices in the messages that are done.
-    delivered: u64,
     /// `sent`, just after the last loan.
     lent: u64,
-    /// It matters only once a slice cannot go: a peer that has finished needs no acknowledgement.
-    broken: Option<Error>,
+    /// The acknowledgement in the last frame.
+    told: u64,
+    /// The last message's mark, and the receiver's [`Mark::progress`] once it has that message.
+    mark: Mark,
+    progress: u64,
 }
 
 impl Outgoing {
-    pub(super) fn new(sender: Box<dyn Sender>, device: &Properties, slot_bytes: usize) -> Self {
+    pub(super) fn new(slot_bytes: usize) -> Self {
         Self {
-            sender,
+            sender: None,
+            fault: None,
             pool: Pool::new(slot_bytes),
-            max_requests: device.max_requests,
             gathering: None,
             last_frame: 0,
             messages: VecDeque::with_capacity(32),
             done: 0,
             posted: 0,
+            awaited: 0,
             sent: 0,
-            delivered: 0,
             lent: 0,
-            broken: None,
+            told: 0,
+            mark: Mark::default(),
+            progress: 0,
         }
     }
 
@@ -69,8 +80,28 @@ impl Outgoing {
         self.lent
     }
 
+    pub(super) fn progress(&self) -> u64 {
+        self.progress
+    }
+
     pub(super) fn is_gathering(&self) -> bool {
         self.gathering.is_some_and(|(_, len)| len > 0)
+    }
+
+    /// Whether the plugin is done with every message.
+    pub(super) fn is_idle(&self) -> bool {
+        self.done == self.messages.len()
+    }
+
+    /// Whether it is done with all that the peer waits for.
+    pub(super) fn is_delivered(&self) -> bool {
+        self.done >= self.awaited
+    }
+
+    /// Whether it is done with all slices. A peer that has gone needs no acknowledgement.
+    pub(super) fn has_delivered_slices(&self, acknowledged: u64) -> bool {
+        let last_done = self.done.checked_sub(1).map(|last| self.messages[last].mark);
+        acknowledged == self.sent || last_done == Some(Mark::new(self.sent, false))
     }
 
     /// Makes room for a frame that carries `bytes`, reusing what is `acknowledged`.
@@ -78,15 +109,19 @@ impl Outgoing {
         let (needed, capacity) = (frame_bytes(bytes), self.pool.message_bytes());
         assert!(needed <= capacity, "a slice of {bytes} bytes does not fit its slot");
         if self.gathering.is_some_and(|(_, len)| len + needed > capacity) {
-            self.seal();
+            self.seal(false);
         }
         if self.gathering.is_none() {
-            while self.done > 0 && self.messages[0].slices <= acknowledged {
-                let oldest = self.messages.pop_front().and_then(|message| message.pooled);
-                oldest.into_iter().for_each(|index| self.pool.put(index));
+            while self.done > 0 && self.messages[0].mark <= Mark::new(acknowledged, false) {
+                if let Some(Message { body: Body::Pooled(index, _), .. }) =
+                    self.messages.pop_front()
+                {
+                    self.pool.put(index);
+                }
                 (self.done, self.posted) = (self.done - 1, self.posted - 1);
+                self.awaited = self.awaited.saturating_sub(1);
             }
-            self.gathering = Some((self.pool.take(&mut *self.sender)?, 0));
+            self.gathering = Some((self.pool.take()?, 0));
         }
         Ok(())
     }
@@ -99,9 +134,9 @@ impl Outgoing {
     pub(super) fn publish(&mut self, fingerprint: Fingerprint, bytes: usize, acknowledged: u64) {
         let len = self.add_frame(COPIED, fingerprint, bytes, acknowledged);
         self.sent += 1;
+        self.awaited = self.messages.len() + 1;
         if len >= FULL_MESSAGE {
-            self.seal();
-            self.pump();
+            self.flush();
         }
     }
 
@@ -113,26 +148,27 @@ impl Outgoing {
         acknowledged: u64,
     ) {
         self.add_frame(LENT, fingerprint, bytes, acknowledged);
-        self.seal();
+        self.seal(true);
         self.sent += 1;
         self.lent = self.sent;
-        self.queue(Buffer::new(data, bytes, Region::NONE), None);
+        self.queue(Body::Lent(Buffer::new(data, bytes, Region::NONE)), false);
+        self.awaited = self.messages.len();
         self.pump();
     }
 
-    pub(super) fn acknowledge(&mut self, acknowledged: u64) {
+    /// Adds a frame with no slice. It `is_awaited` if it returns a loan; otherwise the peer may well
+    /// have left, or have no receive posted.
+    pub(super) fn acknowledge(&mut self, acknowledged: u64, is_awaited: bool) {
         self.add_frame(NO_SLICE, Fingerprint::default(), 0, acknowledged);
+        if is_awaited {
+            self.awaited = self.messages.len() + 1;
+        }
     }
 
-    /// Sends all that is held back, and says whether the plugin is done with it.
-    pub(super) fn flush(&mut self) -> Result<bool> {
-        self.seal();
+    /// Sends all that is held back.
+    pub(super) fn flush(&mut self) {
+        self.seal(false);
         self.pump();
-        match &self.broken {
-            Some(error) if self.delivered < self.sent => Err(error.clone()),
-            Some(_) => Ok(true),
-            None => Ok(self.done == self.messages.len()),
-        }
     }
 
     /// Writes a header in the room that was made, and gives the message's new length.
@@ -159,60 +195,85 @@ impl Outgoing {
                 (*self.pool.address(*index, self.last_frame).cast::<Header>()).is_followed = 1
             };
         }
-        self.last_frame = *len;
+        (self.last_frame, self.told) = (*len, acknowledged);
         // SAFETY: there is room, and frames start on multiples of the header's alignment.
         unsafe { self.pool.address(*index, *len).cast::<Header>().write(header) };
         *len += frame_bytes(if kind == COPIED { bytes } else { 0 });
         *len
     }
 
-    fn seal(&mut self) {
+    fn seal(&mut self, announces: bool) {
         if let Some((index, len)) = self.gathering.take_if(|(_, len)| *len > 0) {
-            self.queue(self.pool.buffer(index, len), Some(index));
+            self.queue(Body::Pooled(index, len), announces);
         }
     }
 
-    fn queue(&mut self, buffer: Buffer, pooled: Option<usize>) {
-        self.messages.push_back(Message { buffer, pooled, slices: self.sent, request: None });
+    fn queue(&mut self, body: Body, announces: bool) {
+        let mark = Mark::new(self.sent, announces);
+        self.messages.push_back(Message { body, mark, is_bare: mark == self.mark, request: None });
+        (self.mark, self.progress) = (mark, mark.progress(self.told));
     }
 
-    fn pump(&mut self) {
-        if self.broken.is_none() {
-            self.broken = self.post_and_test().err().map(net_error);
+    /// Posts and tests what is sealed.
+    pub(super) fn pump(&mut self) {
+        if !self.is_idle() && self.fault.is_none() {
+            self.fault = self.post_and_test().err();
         }
     }
 
     fn post_and_test(&mut self) -> ferrule_net::Result<()> {
+        let Some((sender, max_requests)) = &mut self.sender else { return Ok(()) };
         loop {
-            while self.posted < self.messages.len() && self.posted - self.done < self.max_requests {
+            while self.posted < self.messages.len() && self.posted - self.done < *max_requests {
                 let message = &mut self.messages[self.posted];
+                let buffer = match message.body {
+                    Body::Pooled(index, len) => self.pool.buffer(index, len, &mut **sender)?,
+                    Body::Lent(buffer) => buffer,
+                };
                 // SAFETY: pooled buffers are left alone until done, and lenders promise the same.
-                message.request = unsafe { self.sender.isend(message.buffer)? };
+                message.request = unsafe { sender.isend(buffer)? };
                 if message.request.is_none() {
                     break;
                 }
                 self.posted += 1;
             }
-            let Some(&Message { request: Some(request), slices, .. }) =
-                self.messages.get(self.done)
-            else {
+            let Some(&Message { request: Some(request), .. }) = self.messages.get(self.done) else {
                 return Ok(());
             };
-            if self.sender.test(request)?.is_none() {
+            if sender.test(request)?.is_none() {
                 return Ok(());
             }
             self.done += 1;
-            self.delivered = slices;
         }
+    }
+
+    pub(super) fn disconnect(&mut self) {
+        if let Some((sender, _)) = self.sender.take() {
+            let in_flight = self.messages.range(self.done..self.posted);
+            self.pool.close(sender, |index| {
+                in_flight
+                    .clone()
+                    .any(|it| matches!(it.body, Body::Pooled(used, _) if used == index))
+            });
+        }
+        (self.fault, self.posted) = (None, self.done);
+    }
+
+    /// Between connections, counts as done just what the peer has `received`.
+    pub(super) fn rewind(&mut self, received: Mark) {
+        self.done = self.messages.partition_point(|it| (it.mark, it.is_bare) <= (received, false));
+        self.posted = self.done;
+        self.messages.range_mut(self.done..).for_each(|message| message.request = None);
+    }
+
+    pub(super) fn connect(&mut self, sender: Box<dyn Sender>, max_requests: usize) {
+        self.sender = Some((sender, max_requests));
+        self.pump();
     }
 }
 
 impl Drop for Outgoing {
     fn drop(&mut self) {
-        let finished = self.messages.drain(..self.done).filter_map(|message| message.pooled);
-        finished
-            .chain(self.gathering.map(|(index, _)| index))
-            .for_each(|index| self.pool.put(index));
-        self.pool.deregister(&mut *self.sender);
+        self.disconnect();
     }
 }

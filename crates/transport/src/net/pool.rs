@@ -1,13 +1,14 @@
-//! Registered buffers for one connection's messages, made as they are needed.
+//! Buffers for one direction's messages, made as they are needed. They outlive a connection that
+//! fails, and are registered again with the next.
 
 use super::frame::frame_bytes;
-use super::net_error;
 use crate::{Mapping, Result};
 use ferrule_net::{Buffer, Connection, Memory, Region};
 
 pub(super) struct Pool {
     message_bytes: usize,
-    all: Vec<(Mapping, Region)>,
+    /// Each with its registration on the present connection, once it has been used there.
+    all: Vec<(Mapping, Option<Region>)>,
     /// A stack, so that the one most likely to be in the cache is used next.
     free: Vec<usize>,
 }
@@ -22,15 +23,11 @@ impl Pool {
         self.message_bytes
     }
 
-    /// The pool must be dropped after `connection`, and after [`Self::deregister`].
-    pub(super) fn take(&mut self, connection: &mut dyn Connection) -> Result<usize> {
+    pub(super) fn take(&mut self) -> Result<usize> {
         if let Some(index) = self.free.pop() {
             return Ok(index);
         }
-        let memory = Mapping::private(self.message_bytes)?;
-        // SAFETY: the mapping lives until the pool is dropped.
-        let region = unsafe { connection.register(Memory::host(memory.as_ptr(), memory.size())) };
-        self.all.push((memory, region.map_err(net_error)?));
+        self.all.push((Mapping::private(self.message_bytes)?, None));
         Ok(self.all.len() - 1)
     }
 
@@ -38,21 +35,39 @@ impl Pool {
         self.free.push(index);
     }
 
-    /// The first `len` bytes of a buffer.
-    pub(super) fn buffer(&self, index: usize, len: usize) -> Buffer {
-        let (memory, region) = &self.all[index];
-        Buffer::new(memory.as_ptr(), len, *region)
+    /// The first `len` bytes of a buffer, registered with `connection`. That must be ended by
+    /// [`Self::close`] before the pool is dropped.
+    pub(super) fn buffer(
+        &mut self,
+        index: usize,
+        len: usize,
+        connection: &mut dyn Connection,
+    ) -> ferrule_net::Result<Buffer> {
+        let (memory, region) = &mut self.all[index];
+        let whole = Memory::host(memory.as_ptr(), memory.size());
+        let region = match *region {
+            Some(region) => region,
+            // SAFETY: the mapping lives until the pool is dropped.
+            None => *region.insert(unsafe { connection.register(whole) }?),
+        };
+        Ok(Buffer::new(memory.as_ptr(), len, region))
     }
 
     pub(super) fn address(&self, index: usize, offset: usize) -> *mut u8 {
         self.all[index].0.as_ptr().wrapping_add(offset)
     }
 
-    /// Ends the registrations that no request is using. The others end with their connection.
-    pub(super) fn deregister(&mut self, connection: &mut dyn Connection) {
-        for index in self.free.drain(..) {
-            // The connection is about to be closed, whatever it says.
-            let _ = connection.deregister(self.all[index].1);
+    /// Closes `connection`. The registrations that requests are using end with it.
+    pub(super) fn close(
+        &mut self,
+        mut connection: Box<dyn Connection>,
+        is_in_flight: impl Fn(usize) -> bool,
+    ) {
+        for (index, (_, region)) in self.all.iter_mut().enumerate() {
+            if let Some(region) = region.take().filter(|_| !is_in_flight(index)) {
+                // The connection is about to be closed, whatever it says.
+                let _ = connection.deregister(region);
+            }
         }
     }
 }
