@@ -1,6 +1,7 @@
 //! A request whose arguments have been checked: what the executors are given.
 
 use crate::raw::{Kind, Request, Scalar, Stream, Tuning};
+use crate::tuner::Tuner;
 use crate::{Error, Result};
 use ferrule_base::{Collective, Rank, Signature};
 use ferrule_graph::{Choice, CostModel};
@@ -160,7 +161,7 @@ impl Call {
     }
 
     /// How to carry the call out. Every rank gets the same answer.
-    pub(crate) fn choice(&self, model: &CostModel) -> Choice {
+    pub(crate) fn choice(&self, model: &CostModel, tuner: Option<&Tuner>) -> Choice {
         let Tuning { algorithms, protocols, min_channels, max_channels } = self.tuning;
         let (mut allowed, mut limits) = (model.machine().allowed, model.machine().channels);
         if algorithms != 0 {
@@ -169,7 +170,10 @@ impl Call {
         }
         limits.min = min_channels.map_or(limits.min, |least| least.get().into());
         limits.max = max_channels.map_or(limits.max, |most| limits.max.min(most.get().into()));
-        model.choose_among(&self.signature, &allowed, limits)
+        match tuner {
+            Some(tuner) => tuner.choose(model, &self.signature, &allowed, limits),
+            None => model.choose_among(&self.signature, &allowed, limits),
+        }
     }
 
     #[inline]

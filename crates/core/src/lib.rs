@@ -42,6 +42,7 @@ mod pending;
 mod rank;
 pub mod raw;
 pub mod status;
+mod tuner;
 
 pub use buffer::Buffer;
 pub use communicator::Communicator;

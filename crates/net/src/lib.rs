@@ -53,6 +53,7 @@ pub use contract::{Connection, Connector, Listener, Net, Plugin, Receiver, Sende
 pub use error::{Error, ErrorKind, Result};
 pub use host::{Host, Level};
 pub use loader::{Abi, exported, load, load_through};
+pub use nccl::tuner;
 pub use select::{Selected, select};
 pub use types::{Buffer, Handle, Memory, MemoryKind, Properties, Region, Request, Token};
 

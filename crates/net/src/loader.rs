@@ -85,7 +85,7 @@ impl Opened {
     }
 
     /// The address of an exported object, as the pointer type `T`.
-    fn find<T: Copy>(&self, symbol: impl fmt::Display) -> Option<T> {
+    pub(crate) fn find<T: Copy>(&self, symbol: impl fmt::Display) -> Option<T> {
         // SAFETY: `T` is a pointer to what a symbol of that name is.
         unsafe { self.0.get::<T>(symbol.to_string().as_bytes()) }.ok().map(|symbol| *symbol)
     }

@@ -56,31 +56,74 @@ pub fn select(
     }
 }
 
+/// A kind of plugin: the setting that names some, and how their files' names start.
+#[derive(Clone, Copy)]
+pub(crate) struct Kind {
+    pub(crate) setting: &'static str,
+    stem: &'static str,
+}
+
+impl Kind {
+    pub(crate) const NET: Self = Self { setting: "NCCL_NET_PLUGIN", stem: "libnccl-net" };
+    pub(crate) const TUNER: Self = Self { setting: "NCCL_TUNER_PLUGIN", stem: "libnccl-tuner" };
+}
+
 /// One plugin, and the files that may hold it.
-struct Candidate {
-    /// The entry of `NCCL_NET_PLUGIN` that asked for it.
+pub(crate) struct Candidate {
+    /// The entry that asked for it, and in which setting.
     entry: Option<String>,
     paths: Vec<PathBuf>,
 }
 
-fn candidates(host: &Host, folder: Option<&Path>) -> Vec<Candidate> {
+impl Candidate {
+    /// At which level to log that it is of no use.
+    pub(crate) fn level(&self) -> Level {
+        if self.entry.is_some() { Level::Warn } else { Level::Info }
+    }
+
+    /// The first of its files that opens, or why none does. `None` if nobody asked for it and it is
+    /// not there.
+    pub(crate) fn open(&self) -> Result<Option<(&PathBuf, Opened)>, String> {
+        let mut broken = None;
+        for path in &self.paths {
+            match Opened::open(path) {
+                Ok(library) => return Ok(Some((path, library))),
+                // A missing dependency is reported under its own name, so this is the file itself.
+                Err(error) if is_absent(&error) => {}
+                Err(error) => broken = broken.or(Some(format!("{}: {error}", path.display()))),
+            }
+        }
+        let absent = self.entry.as_ref().map(|entry| {
+            let tried: Vec<_> = self.paths.iter().map(|path| path.display().to_string()).collect();
+            format!("{entry}: no such library (tried {})", tried.join(", "))
+        });
+        broken.or(absent).map_or(Ok(None), Err)
+    }
+}
+
+/// The plugins that the setting for their `kind` leads to.
+pub(crate) fn outside(host: &Host, folder: Option<&Path>, kind: Kind) -> Vec<Candidate> {
+    let Kind { setting, stem } = kind;
     let places = |name: String| {
         let beside = folder.filter(|_| !name.contains('/')).map(|folder| folder.join(&name));
         [PathBuf::from(name)].into_iter().chain(beside)
     };
-    let mut candidates = match host.setting("NCCL_NET_PLUGIN") {
-        None => vec![Candidate { entry: None, paths: places("libnccl-net.so".into()).collect() }],
-        Some(list) => list
-            .split(',')
-            .map(str::trim)
-            .filter(|entry| !entry.is_empty() && !entry.eq_ignore_ascii_case("none"))
-            .map(|entry| {
-                let short = (!entry.contains('/')).then(|| format!("libnccl-net-{entry}.so"));
-                let paths = [entry.to_owned()].into_iter().chain(short).flat_map(places).collect();
-                Candidate { entry: Some(entry.to_owned()), paths }
-            })
-            .collect(),
+    let Some(list) = host.setting(setting) else {
+        return vec![Candidate { entry: None, paths: places(format!("{stem}.so")).collect() }];
     };
+    list.split(',')
+        .map(str::trim)
+        .filter(|entry| !entry.is_empty() && !entry.eq_ignore_ascii_case("none"))
+        .map(|entry| {
+            let short = (!entry.contains('/')).then(|| format!("{stem}-{entry}.so"));
+            let paths = [entry.to_owned()].into_iter().chain(short).flat_map(places).collect();
+            Candidate { entry: Some(format!("{entry} of {setting}")), paths }
+        })
+        .collect()
+}
+
+fn candidates(host: &Host, folder: Option<&Path>) -> Vec<Candidate> {
+    let mut candidates = outside(host, folder, Kind::NET);
     let shipped = folder.into_iter().flat_map(|folder| SHIPPED.map(|name| folder.join(name)));
     candidates.extend(shipped.map(|path| Candidate { entry: None, paths: vec![path] }));
     candidates
@@ -117,8 +160,8 @@ impl Search<'_> {
     }
 
     fn try_library(&mut self, candidate: &Candidate) -> Option<Selected> {
-        let level = if candidate.entry.is_some() { Level::Warn } else { Level::Info };
-        let (path, library) = self.open(candidate, level)?;
+        let level = candidate.level();
+        let (path, library) = candidate.open().map_err(|why| self.pass_over(level, why)).ok()??;
         let shown = path.display();
         let mut name = None;
         let started = library.best_face().and_then(|face| {
@@ -135,30 +178,6 @@ impl Search<'_> {
                 self.pass_over(Level::Info, format!("{shown}: it is named {name}"));
             }
             Err(error) => self.pass_over(level, format!("{shown}: {error}")),
-        }
-        None
-    }
-
-    fn open<'c>(
-        &mut self,
-        candidate: &'c Candidate,
-        level: Level,
-    ) -> Option<(&'c PathBuf, Opened)> {
-        let mut broken = None;
-        for path in &candidate.paths {
-            match Opened::open(path) {
-                Ok(library) => return Some((path, library)),
-                // A missing dependency is reported under its own name, so this is the file itself.
-                Err(error) if is_absent(&error) => {}
-                Err(error) => broken = broken.or(Some(format!("{}: {error}", path.display()))),
-            }
-        }
-        let absent = candidate.entry.as_ref().map(|entry| {
-            let tried: Vec<_> = candidate.paths.iter().map(|p| p.display().to_string()).collect();
-            format!("{entry} of NCCL_NET_PLUGIN: no such library (tried {})", tried.join(", "))
-        });
-        if let Some(reason) = broken.or(absent) {
-            self.pass_over(level, reason);
         }
         None
     }

@@ -62,6 +62,8 @@ settings! {
         "The algorithms that may be chosen. `Direct` is `OneShot,TwoShot`.";
     "NCCL_PROTO" protocols: Masks = "Auto", lists::parse_protocols, lists::PROTOCOLS,
         "The protocols that may be chosen.";
+    "NCCL_TUNER_PLUGIN" tuner_plugin: Option<String> = "", text, "none, a path or a name",
+        "A plugin that overrules the cost model. The name `x` stands for `libnccl-tuner-x.so`.";
     "NCCL_BUFFSIZE" buffer_bytes: Option<u64> = "", buffer_size, "4096 to 1073741824 bytes",
         "The size of each direction of a connection, which bounds the size of a slice.";
     "NCCL_MIN_NCHANNELS" min_channels: Option<u32> = "", channels, CHANNELS,

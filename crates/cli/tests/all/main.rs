@@ -5,6 +5,7 @@ mod env;
 mod planned;
 mod plugin;
 mod topo;
+mod tuner;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -79,6 +80,14 @@ fn folder(test: &str) -> PathBuf {
     let _ = fs::remove_dir_all(&folder);
     fs::create_dir_all(&folder).unwrap();
     folder
+}
+
+/// Compiles a file of `tests/c` into a shared library.
+fn compile(source: &str, library: &Path, flags: &[&str]) {
+    let mut cc = Command::new(std::env::var("CC").unwrap_or("cc".into()));
+    cc.current_dir(env!("CARGO_MANIFEST_DIR")).args(["-shared", "-fPIC"]).args(flags);
+    cc.args(["-I../../plugins/example-c", &format!("tests/c/{source}"), "-o"]).arg(library);
+    assert!(cc.status().unwrap().success(), "{cc:?} failed");
 }
 
 #[test]

@@ -11,10 +11,7 @@ fn socket_plugin() -> String {
 /// The example C plugin with the fault that `FAULT` names, as `faulty.so` in the folder returned.
 fn faulty_plugin(test: &str) -> PathBuf {
     let folder = folder(test);
-    let mut cc = Command::new(std::env::var("CC").unwrap_or("cc".into()));
-    cc.current_dir(env!("CARGO_MANIFEST_DIR")).args(["-shared", "-fPIC", "tests/c/faulty.c"]);
-    cc.args(["-I../../plugins/example-c", "-o"]).arg(folder.join("faulty.so"));
-    assert!(cc.status().unwrap().success());
+    compile("faulty.c", &folder.join("faulty.so"), &[]);
     folder
 }
 
@@ -133,4 +130,14 @@ fn collectives_stay_exact_over_a_plugin_whose_connections_keep_breaking() {
     for words in ["no device of ExampleC gets through", "the card is on fire"] {
         assert!(ended.stderr.contains(words), "{ended:?}");
     }
+}
+
+#[test]
+fn an_acknowledgement_to_a_peer_that_has_left_raises_no_signal() {
+    let plugin = faulty_plugin("deaf").join("faulty.so");
+    let mut command = ferrule("bench -g 2 --collective broadcast -b 40K -e 40K -n 1 -w 0");
+    command.env("NCCL_NET_PLUGIN", &plugin).env("NCCL_NET", "ExampleC").env("FAULT", "signals");
+    let ended = run(command.env("NCCL_SHM_DISABLE", "1").env("NCCL_BUFFSIZE", "65536"));
+    assert!(ended.stderr.contains("raising SIGPIPE"), "{ended:?}");
+    assert!(ended.text().contains("# Out of bounds values : 0 OK"));
 }

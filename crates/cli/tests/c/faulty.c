@@ -1,6 +1,8 @@
 /* The example C plugin, with the fault that the variable FAULT names. */
 
 #define _GNU_SOURCE
+#include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -14,6 +16,9 @@ static ncclResult_t faulty_test(void *oldest, int *done, int *sizes) {
   int receives = !request->comm->sends;
   if (HAS("crash") && request->room == 0) *(volatile char *)request->room = 0;
   if (HAS("dead")) return FAIL(ncclSystemError, "the card is on fire");
+  /* As if each message that is only a header, an acknowledgement, went to a closed socket. */
+  if (HAS("signals") && !receives && request->size == 64 && fputs("raising SIGPIPE\n", stderr))
+    raise(SIGPIPE);
   /* Every so often a message is lost, though its send succeeds, and the connection breaks. */
   static _Atomic unsigned sends;
   if (HAS("flaky") && !receives && !request->moved && ++sends % 29 == 0) {

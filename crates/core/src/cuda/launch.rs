@@ -213,7 +213,7 @@ unsafe fn copy_alone(engine: &mut Engine, call: &Call) -> Result<bool> {
         return Ok(false);
     }
     debug_assert!(matches!(call.route, Route::Collective | Route::Copy));
-    let method = (&call.choice(engine.model())).into();
+    let method = (&call.choice(engine.model(), None)).into();
     engine.parts.planner.logbook.record(call, method, std::iter::empty());
     if !call.is_in_place() {
         let (to, from) = (call.output.address as u64, call.input.address as u64);

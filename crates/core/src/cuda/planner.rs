@@ -6,6 +6,7 @@ use crate::Result;
 use crate::call::{Call, Route};
 use crate::journal::Method;
 use crate::raw::{Scalar, Tuning};
+use crate::tuner::Tuner;
 use ferrule_base::step::Schedule;
 use ferrule_base::{Algorithm, Channel, Collective, Fingerprint, Rank, Signature, info};
 use ferrule_graph::{Choice, CostModel, Layout, Machine, geometry};
@@ -13,6 +14,7 @@ use ferrule_kernels::cuda::{Factor, Reach, Surroundings, Task, WorkList, assembl
 use ferrule_kernels::host::Scaling;
 use ferrule_transport::gpu::{Connections, Sizes};
 use std::collections::HashMap;
+use std::sync::Arc;
 
 /// Kinds of call whose tasks are kept. A program with ever-changing sizes starts afresh at this many.
 const REMEMBERED: usize = 512;
@@ -22,6 +24,7 @@ pub(super) struct Plan {
     pub rank: Rank,
     pub layout: Layout,
     pub model: CostModel,
+    pub tuner: Option<Arc<Tuner>>,
     pub sizes: Sizes,
     pub salt: u64,
 }
@@ -131,7 +134,8 @@ impl Planner {
 
     #[cold]
     fn cut(&mut self, call: &Call, role: Option<Role>) -> Result<Vec<Part>> {
-        let (signature, choice) = (call.signature, call.choice(&self.plan.model));
+        let (signature, choice) =
+            (call.signature, call.choice(&self.plan.model, self.plan.tuner.as_deref()));
         let Choice { algorithm, protocol, channels, .. } = choice;
         if let Some(role) = role {
             return self.cut_transfer(&signature, role, &choice);

@@ -80,6 +80,7 @@ impl Setup {
             rank: terms.rank,
             layout: survey.layout(),
             model: CostModel::new(machine),
+            tuner: terms.tuner.clone(),
             sizes,
             salt: terms.id,
         };

@@ -15,6 +15,8 @@ const STEPS_A_TURN: u32 = 64;
 #[derive(Clone, Copy)]
 pub(super) struct Task {
     pub fingerprint: Fingerprint,
+    /// The same, as its slices carry it.
+    pub stamp: Fingerprint,
     pub input: usize,
     pub output: usize,
     pub reducer: Reducer,
@@ -312,7 +314,7 @@ impl Lane {
         for source in at.sources {
             let address = if source.place == Place::Peer {
                 let number = at.program.ports[source.index as usize].0;
-                let slice = ports[number as usize].take(self.task.fingerprint, at.bytes);
+                let slice = ports[number as usize].take(self.task.stamp, at.bytes);
                 slice.map_err(|fault| (number, fault))?.expose_provenance()
             } else {
                 self.address(at, source, 0, workspace)
@@ -404,7 +406,7 @@ impl Lane {
             port.link.release().map_err(|error| (number, Fault::Link(error)))?;
             port.passed[IN] += 1;
         }
-        let Task { fingerprint, protocol, .. } = self.task;
+        let Task { stamp: fingerprint, protocol, .. } = self.task;
         for (_, number) in at.peers(at.sinks) {
             let port = &mut ports[number as usize];
             match loan.filter(|_| port.is_lending) {

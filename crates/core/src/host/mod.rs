@@ -9,6 +9,7 @@ mod lane;
 mod planner;
 mod ports;
 mod stage;
+mod stamp;
 
 use crate::Result;
 use crate::call::{Call, Route};
@@ -125,7 +126,16 @@ impl Engine {
         let (reducer, protocol) = (&plan.reducer, plan.choice.protocol);
         // SAFETY: the caller's promise.
         match unsafe {
-            itinerary.run(&Journey { call, fingerprint, reducer, protocol, spins }, ports)
+            itinerary.run(
+                &Journey {
+                    call,
+                    fingerprint: plan.stamp.on(fingerprint),
+                    reducer,
+                    protocol,
+                    spins,
+                },
+                ports,
+            )
         } {
             Ok(None) => Ok(Attempt::Finished),
             Ok(Some(position)) => {

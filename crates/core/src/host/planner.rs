@@ -2,10 +2,12 @@
 
 use super::express::Itinerary;
 use super::ports::{IN, OUT, Ports};
+use super::stamp::Stamp;
 use crate::Result;
 use crate::call::{Call, Route};
 use crate::rank::Terms;
 use crate::raw::Scalar;
+use crate::tuner::Tuner;
 use ferrule_base::step::{Geometry, Place, Schedule};
 use ferrule_base::{
     Algorithm, Channel, Collective, Fingerprint, OpKind, Protocol, Rank, Signature, info, warn,
@@ -14,6 +16,7 @@ use ferrule_graph::{self as graph, Choice, CostModel, Layout, Link, Machine};
 use ferrule_kernels::host::Reducer;
 use ferrule_transport::LOW_LATENCY_BYTES;
 use std::collections::HashMap;
+use std::sync::Arc;
 
 /// Plans that are remembered. A miss costs a look at the cost model.
 const CACHED_PLANS: usize = 256;
@@ -41,6 +44,7 @@ pub(super) struct Plan {
     pub first: Part,
     /// For any operator but one with a scalar.
     pub reducer: Reducer,
+    pub stamp: Stamp,
 }
 
 /// A call's signature, with its route in place of a sequence number, and its tuning.
@@ -58,6 +62,7 @@ pub(super) struct Planner {
     rank: Rank,
     layout: Layout,
     model: CostModel,
+    tuner: Option<Arc<Tuner>>,
     /// Each with its express way, whose memory the next plan in that place takes over.
     plans: Box<[(Option<Plan>, Itinerary); CACHED_PLANS]>,
     numbers: HashMap<ProgramKey, u32>,
@@ -85,6 +90,7 @@ impl Planner {
             rank: terms.rank,
             layout,
             model: CostModel::new(machine),
+            tuner: terms.tuner.clone(),
             plans: Box::new(std::array::from_fn(|_| Default::default())),
             numbers: HashMap::new(),
             programs: Vec::new(),
@@ -111,7 +117,7 @@ impl Planner {
         if let Some((plan, _)) = self.recall(call) {
             return *plan;
         }
-        let choice = call.choice(&self.model);
+        let choice = call.choice(&self.model, self.tuner.as_deref());
         let Choice { algorithm, protocol, channels, microseconds, .. } = choice;
         info!(
             Tuning,
@@ -119,7 +125,13 @@ impl Planner {
             call.signature
         );
         let first = self.part(call, &choice, Channel(0), ports);
-        let plan = Plan { key: key(call), choice, first, reducer: self.reducer(call, 0) };
+        let plan = Plan {
+            key: key(call),
+            choice,
+            first,
+            reducer: self.reducer(call, 0),
+            stamp: Stamp::new(call, &choice),
+        };
         let (kept, itinerary) = &mut self.plans[place(&plan.key)];
         itinerary.clear();
         let has_scalar = matches!(call.signature.reduction, Some((_, OpKind::PreMulSum)));

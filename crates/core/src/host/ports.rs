@@ -1,5 +1,6 @@
 //! A rank's links, each made when first needed.
 
+use super::stamp::Stamp;
 use crate::Error;
 use crate::journal::{CHECKS, Journal, Traffic};
 use ferrule_base::{Channel, Fingerprint, Rank};
@@ -86,7 +87,9 @@ impl Ports {
                 Error::from(error).context(format_args!("in {call}"))
             }
             Fault::Link(error) => Error::from(error).context(format_args!("in {call} with {peer}")),
-            Fault::Mismatch(theirs) => disagreement(self.mailbox(), call, rank, theirs),
+            Fault::Mismatch(theirs) => {
+                disagreement(self.mailbox(), call, rank, Stamp::strip(theirs))
+            }
         }
     }
 }
@@ -101,7 +104,7 @@ fn disagreement(mailbox: &Mailbox, ours: Fingerprint, peer: Rank, theirs: Finger
     let (rank, peer) = (mailbox.rank(), mailbox.describe(peer));
     if ours == theirs {
         return Error::usage(format_args!(
-            "ranks disagree: rank {rank} and {peer} gave {ours} different configs"
+            "ranks disagree: rank {rank} and {peer} gave {ours} different configs, or their tuners differ"
         ));
     }
     Error::usage(format_args!(

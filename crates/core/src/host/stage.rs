@@ -61,6 +61,7 @@ impl Stage {
         let is_in_place = call.is_in_place();
         let task = Task {
             fingerprint,
+            stamp: plan.stamp.on(fingerprint),
             input: call.input.address,
             output: call.output.address,
             // SAFETY: the scalar is one of the call's buffers, which are valid while it runs.

@@ -94,6 +94,7 @@ impl RankState {
             id,
             mailbox,
             model: model.clone(),
+            tuner: terms.tuner.clone(),
             is_crowded,
             monitor,
         });

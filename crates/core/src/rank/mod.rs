@@ -84,6 +84,7 @@ pub(crate) struct Membership {
     pub id: u64,
     mailbox: Mailbox,
     model: CostModel,
+    tuner: Option<Arc<crate::tuner::Tuner>>,
     /// Whether ranks outnumber cores, so that spinning only delays the peer.
     is_crowded: bool,
     /// Reaches running kernels without the lock.
@@ -306,14 +307,14 @@ impl RankState {
 
     /// The microseconds that the cost model expects one group's calls to take.
     pub(crate) fn estimate(&self, calls: &[Call]) -> Result<f32> {
-        let model = &self.usable()?.model;
+        let Membership { model, tuner, .. } = self.usable()?;
         let (mut sending, mut receiving, mut together) = (0.0, 0.0, 0.0);
         for call in calls {
             *match call.route {
                 Route::Send(_) => &mut sending,
                 Route::Receive(_) => &mut receiving,
                 Route::Collective | Route::Copy => &mut together,
-            } += call.choice(model).microseconds;
+            } += call.choice(model, tuner.as_deref()).microseconds;
         }
         Ok(together + f32::max(sending, receiving))
     }

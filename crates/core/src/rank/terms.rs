@@ -1,5 +1,6 @@
 //! What each rank brings to init, and the terms that all then derive alike.
 
+use crate::tuner::{self, Tuner};
 use crate::{Error, Result, cuda};
 use ferrule_base::log::{self, Level, Subsystem};
 use ferrule_base::settings::Settings;
@@ -9,6 +10,7 @@ use ferrule_topo::HostCpu;
 use ferrule_transport::{Fabric, Mailbox, Member, Network, SLOTS};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 /// The payload of a slot on host and network links, unless `NCCL_BUFFSIZE` is set.
 const SLOT_BYTES: u64 = 256 << 10;
@@ -21,6 +23,7 @@ pub(super) struct Card {
     gpu: Option<(String, Vec<u8>)>,
     /// Settings that must be equal: each one's meaning, and its text for messages.
     fixed: [(Vec<u8>, String); FIXED.len()],
+    tuner: Option<String>,
     buffer_bytes: Option<u64>,
     min_channels: Option<u32>,
     max_channels: Option<u32>,
@@ -58,6 +61,7 @@ impl Card {
             choice,
             gpu: gpu.map(|gpu| (gpu.bus_id(), gpu.card())),
             fixed: meanings.map(|meaning| (meaning, texts.next().unwrap_or_default())),
+            tuner: tuner::identity(settings),
             buffer_bytes: settings.buffer_bytes,
             min_channels: settings.min_channels.max(settings.min_ctas),
             max_channels: settings.max_channels.into_iter().chain(settings.max_ctas).min(),
@@ -89,6 +93,7 @@ pub(crate) struct Terms {
     /// The same on all ranks, and different for every communicator.
     pub id: u64,
     pub fabric: Fabric,
+    pub tuner: Option<Arc<Tuner>>,
     /// Each rank's host, numbered from 0 in order of appearance.
     pub hosts: Vec<u32>,
     /// Each rank's [`cuda::Device::card`]; none on host ranks.
@@ -145,7 +150,8 @@ impl Terms {
             cards.iter().map(|card| limit(card).unwrap_or(unset)).min().unwrap_or(unset)
         };
         let (bus_ids, gpus) = cards.iter().filter_map(|card| card.gpu.clone()).unzip();
-        Ok(Self {
+        let mut terms = Self {
+            tuner: None,
             rank: mailbox.rank(),
             size: cards.len() as u32,
             id,
@@ -174,7 +180,10 @@ impl Terms {
             deterministic: settings.deterministic,
             gpus,
             bus_ids,
-        })
+        };
+        let tuners: Vec<_> = cards.into_iter().map(|card| card.tuner).collect();
+        terms.tuner = Tuner::start(&terms, &tuners)?.map(Arc::new);
+        Ok(terms)
     }
 
     pub(crate) fn host_count(&self) -> u32 {
@@ -182,7 +191,7 @@ impl Terms {
     }
 
     /// The ranks of each host, in order.
-    pub(super) fn ranks_by_host(&self) -> Vec<Vec<Rank>> {
+    pub(crate) fn ranks_by_host(&self) -> Vec<Vec<Rank>> {
         let mut ranks = vec![Vec::new(); self.host_count() as usize];
         (0..).zip(&self.hosts).for_each(|(rank, &host)| ranks[host as usize].push(Rank(rank)));
         ranks

@@ -82,6 +82,8 @@ fn time(rig: &Rig, mut batch: impl FnMut(usize) -> Checked) -> Checked<f64> {
         if rig.at_either_end(took >= BATCH)? {
             times.push(took.as_secs_f64() / count as f64);
         } else {
+            // Those before were slow for another reason, such as a connection made on first use.
+            times.clear();
             count *= 2;
         }
     }

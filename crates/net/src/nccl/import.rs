@@ -87,7 +87,7 @@ impl Drop for Library {
 }
 
 #[cold]
-fn failure(plugin: &str, entry: &str, code: Option<Code>) -> Error {
+pub(super) fn failure(plugin: &str, entry: &str, code: Option<Code>) -> Error {
     let Some(code) = code else {
         return Error::new(ErrorKind::Internal, format!("{plugin} has no {entry} in its table"));
     };

@@ -11,6 +11,7 @@ pub(crate) mod import;
 mod log;
 mod properties;
 pub(crate) mod table;
+pub mod tuner;
 
 /// The versions that we load and export.
 pub(crate) const VERSIONS: std::ops::RangeInclusive<u32> = 6..=12;

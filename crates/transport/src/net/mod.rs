@@ -8,6 +8,7 @@ mod outgoing;
 mod pool;
 mod retry;
 mod session;
+mod sigpipe;
 mod silence;
 
 pub use network::Network;
@@ -152,9 +153,11 @@ fn receive_until(session: &mut Session, is_enough: impl Fn(&Session) -> bool) ->
 fn is_sent_despite_trouble(session: &mut Session) -> Result<bool> {
     session.mend(Instant::now());
     let Session { outgoing, incoming, lost, .. } = &*session;
+    // A peer that never connected cannot have done its part.
+    let was_met = session.has_worked() || session.may_receive();
     match lost {
         None => Ok(outgoing.is_delivered() && incoming.acknowledged() == outgoing.sent()),
-        Some(_) if outgoing.has_delivered_slices(incoming.acknowledged()) => Ok(true),
+        Some(_) if was_met && outgoing.has_delivered_slices(incoming.acknowledged()) => Ok(true),
         Some(why) => Err(why.clone()),
     }
 }

@@ -5,6 +5,7 @@ use crate::{Error, Result};
 use ferrule_base::log::{self, Level, Subsystem};
 use ferrule_base::settings::{Origin, Settings};
 use ferrule_base::{ErrorKind, info, warn};
+use ferrule_net::tuner::TunerPlugin;
 use ferrule_net::{Host, Net};
 use std::collections::HashMap;
 use std::ffi::{CStr, OsStr};
@@ -19,9 +20,10 @@ use std::time::Duration;
 /// only those with a peer on the network start the plugin.
 const PROTOCOL: &str = "NCCL_PROTO";
 
-/// The back ends that have been started, by the variables that they saw.
-type Started = HashMap<Vec<(String, String)>, &'static dyn Net>;
-static STARTED: PerProcess<Mutex<Started>> = PerProcess::new();
+/// The variables that a search for plugins saw.
+type Key = Vec<(String, String)>;
+static STARTED: PerProcess<Mutex<HashMap<Key, &'static dyn Net>>> = PerProcess::new();
+static TUNERS: PerProcess<Mutex<HashMap<Key, Option<TunerPlugin>>>> = PerProcess::new();
 
 /// The network back end that some settings choose. It is started when first needed.
 #[derive(Clone)]
@@ -39,27 +41,43 @@ impl Network {
         net.get_or_init(|| start(settings)).clone()
     }
 
+    /// The tuner plugin, if there is one. It is looked for once.
+    pub fn tuner(&self) -> Option<TunerPlugin> {
+        let settings = &self.0.0;
+        let find = || TunerPlugin::find(&host(settings), plugin_folder().as_deref());
+        let found = lock(TUNERS.get()).entry(key(settings)).or_insert_with(find).clone();
+        found.inspect(|_| export_files(settings))
+    }
+
     /// How long a path may be silent before another is tried.
     pub(crate) fn timeout(&self) -> Duration {
         self.0.0.net_timeout
     }
 }
 
-fn start(settings: &Settings) -> Result<&'static dyn Net> {
-    let variables = || settings.variables().iter();
-    let key = variables().map(|(name, variable)| (name.into(), variable.value.clone())).collect();
-    let mut started = lock(STARTED.get());
-    if let Some(&net) = started.get(&key) {
-        return Ok(net);
-    }
-    for (name, variable) in variables().filter(|(_, each)| matches!(each.origin, Origin::File(..)))
-    {
-        if std::env::var_os(name).is_none_or(|value| value.is_empty()) {
+fn key(settings: &Settings) -> Key {
+    settings.variables().iter().map(|(name, it)| (name.into(), it.value.clone())).collect()
+}
+
+/// Puts the entries of nccl.conf into the environment.
+fn export_files(settings: &Settings) {
+    for (name, variable) in settings.variables().iter() {
+        let is_unset = || std::env::var_os(name).is_none_or(|value| value.is_empty());
+        if matches!(variable.origin, Origin::File(..)) && is_unset() {
             // SAFETY: not against a thread of the application that reads the environment just now.
             // But C plugins look nowhere else, and NCCL does the same for them.
             unsafe { std::env::set_var(name, &variable.value) };
         }
     }
+}
+
+fn start(settings: &Settings) -> Result<&'static dyn Net> {
+    let key = key(settings);
+    let mut started = lock(STARTED.get());
+    if let Some(&net) = started.get(&key) {
+        return Ok(net);
+    }
+    export_files(settings);
     let had_protocol = std::env::var_os(PROTOCOL).is_some();
     let selected =
         ferrule_net::select(&host(settings), plugin_folder().as_deref(), ferrule_net_socket::init);

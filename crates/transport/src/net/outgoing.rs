@@ -2,9 +2,10 @@
 
 use super::frame::{COPIED, HEADER_BYTES, Header, LENT, Mark, NO_SLICE, frame_bytes};
 use super::pool::Pool;
+use super::sigpipe::without_sigpipe;
 use crate::Result;
 use ferrule_base::Fingerprint;
-use ferrule_net::{Buffer, Region, Request, Sender};
+use ferrule_net::{Buffer, Properties, Region, Request, Sender};
 use std::collections::VecDeque;
 
 /// A message of this size goes at once: there is nothing more to gain by adding to it.
@@ -26,8 +27,8 @@ struct Message {
 }
 
 pub(super) struct Outgoing {
-    /// With the most requests that it takes. `None` between connections.
-    sender: Option<(Box<dyn Sender>, usize)>,
+    /// With its device. `None` between connections.
+    sender: Option<(Box<dyn Sender>, &'static Properties)>,
     /// Why the sender is of no more use.
     pub(super) fault: Option<ferrule_net::Error>,
     pool: Pool,
@@ -217,12 +218,19 @@ impl Outgoing {
     /// Posts and tests what is sealed.
     pub(super) fn pump(&mut self) {
         if !self.is_idle() && self.fault.is_none() {
-            self.fault = self.post_and_test().err();
+            // Every C plugin counts as pinning; our own TCP does not, and raises no signal.
+            let is_foreign = self.sender.as_ref().is_some_and(|(_, it)| it.registration_pins);
+            self.fault = match is_foreign && self.is_delivered() {
+                true => without_sigpipe(|| self.post_and_test().err()),
+                false => self.post_and_test().err(),
+            };
         }
     }
 
     fn post_and_test(&mut self) -> ferrule_net::Result<()> {
-        let Some((sender, max_requests)) = &mut self.sender else { return Ok(()) };
+        let Some((sender, Properties { max_requests, .. })) = &mut self.sender else {
+            return Ok(());
+        };
         loop {
             while self.posted < self.messages.len() && self.posted - self.done < *max_requests {
                 let message = &mut self.messages[self.posted];
@@ -266,8 +274,8 @@ impl Outgoing {
         self.messages.range_mut(self.done..).for_each(|message| message.request = None);
     }
 
-    pub(super) fn connect(&mut self, sender: Box<dyn Sender>, max_requests: usize) {
-        self.sender = Some((sender, max_requests));
+    pub(super) fn connect(&mut self, sender: Box<dyn Sender>, device: &'static Properties) {
+        self.sender = Some((sender, device));
         self.pump();
     }
 }

@@ -295,7 +295,7 @@ impl Session {
         }
         (self.stage, self.silence) = (Stage::Up, Silence::new(self.route.timeout, now));
         self.incoming.connect(receiver, device);
-        self.outgoing.connect(sender, device.max_requests);
+        self.outgoing.connect(sender, device);
     }
 
     fn refuse(&mut self, error: ferrule_net::Error, now: Instant) -> Result<()> {
@@ -309,7 +309,7 @@ impl Session {
     /// The present attempt has come to nothing.
     fn fail(&mut self, error: Error, now: Instant) -> Result<()> {
         self.note_trouble(error.to_string(), now);
-        if self.outage.is_hopeless(self.stuck_at.is_some(), now) {
+        if self.outage.is_hopeless(self.has_worked(), now) {
             return Err(self.give_up(self.no_way(error)));
         }
         self.start(self.attempt.elsewhere(), now);
@@ -336,6 +336,10 @@ impl Session {
         self.stage = Stage::Reported;
         self.outgoing.disconnect();
         self.incoming.disconnect();
+    }
+
+    pub(super) fn has_worked(&self) -> bool {
+        self.stuck_at.is_some()
     }
 
     /// Whether slices may still arrive, although there will be no new connection.
