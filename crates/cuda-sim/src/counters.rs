@@ -21,6 +21,8 @@ pub(crate) struct Counters {
     /// Fences, and stores and atomics with release semantics.
     pub releases: u64,
     pub calls: BTreeMap<&'static str, u64>,
+    /// Bytes that NICs have moved, by port, GPU and verb.
+    pub dma: BTreeMap<(usize, usize, &'static str), u64>,
     /// By place, then by direction.
     traffic: [[Traffic; 2]; 3],
 }
@@ -57,6 +59,9 @@ impl Counters {
                 all.push((format!("{place}.{verb}.bytes"), traffic.bytes));
                 all.push((format!("{place}.{verb}.transactions"), traffic.transactions));
             }
+        }
+        for ((port, gpu, verb), &bytes) in &self.dma {
+            all.push((format!("nic{port}.gpu{gpu}.{verb}.bytes"), bytes));
         }
         all.extend(self.calls.iter().map(|(name, &count)| (format!("calls.{name}"), count)));
         all

@@ -7,13 +7,15 @@ use std::path::Path;
 use std::{env, fs, io};
 
 const BUILT: &str = "libferrule_cuda_sim.so";
-const NAMES: [&str; 6] = [
+const NAMES: [&str; 8] = [
     "libcuda.so.1",
     "libcuda.so",
     "libnvidia-ml.so.1",
     "libnvidia-ml.so",
     "libcudart.so.13",
     "libcudart.so",
+    "libnccl-net-sim.so",
+    "libsim-profiler.so",
 ];
 
 /// Takes the library from the first of cargo's `folders` that has it.

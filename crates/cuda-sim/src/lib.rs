@@ -25,6 +25,7 @@ mod install;
 mod isa;
 mod machine;
 mod memory;
+mod nic;
 mod ptx;
 mod settings;
 

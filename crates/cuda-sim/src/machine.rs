@@ -34,6 +34,7 @@ pub(crate) struct Gpu {
 
 pub(crate) struct Machine {
     pub gpus: Vec<Gpu>,
+    pub ports: Vec<topo::Port>,
 }
 
 fn read_topology(file: &Path) -> Result<topo::Machine> {
@@ -82,7 +83,9 @@ impl Machine {
             "{wanted} GPUs are more than the 64 that can be simulated"
         );
         gpus.truncate(wanted);
-        Ok(Machine { gpus })
+        let mut ports = Vec::from_iter(described.ports().cloned());
+        ports.sort_by_key(|port| port.dev);
+        Ok(Machine { gpus, ports })
     }
 
     pub(crate) fn has_nvlink(&self, from: usize, to: usize) -> bool {

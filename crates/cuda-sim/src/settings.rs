@@ -20,6 +20,8 @@ pub(crate) struct Settings {
     pub broken_p2p: bool,
     /// Calls that fail, by their name with or without its version.
     pub failures: Vec<(String, Code)>,
+    /// A port that fails, and the messages that it sends from GPU memory before.
+    pub nic_fault: Option<(usize, u64)>,
     pub print_counters: bool,
 }
 
@@ -51,6 +53,10 @@ fn failure(entry: &str) -> Option<(String, Code)> {
 impl Settings {
     pub(crate) fn from_environment() -> Result<Settings> {
         let failures = |list: &str| list.split(',').map(failure).collect();
+        let fault = |text: &str| {
+            let (port, messages) = text.split_once(':')?;
+            Some((port.parse().ok()?, messages.parse().ok()?))
+        };
         let patience = number("FERRULE_SIM_PATIENCE", 0.01, 1e6)?.unwrap_or(10.0);
         Ok(Settings {
             gpus: number("FERRULE_SIM_GPUS", 0, 64)?,
@@ -64,6 +70,7 @@ impl Settings {
             vmm: switch("FERRULE_SIM_VMM", true)?,
             broken_p2p: switch("FERRULE_SIM_BROKEN_P2P", false)?,
             failures: read("FERRULE_SIM_FAIL", "CALL:CODE,…", failures)?.unwrap_or_default(),
+            nic_fault: read("FERRULE_SIM_NIC_FAULT", "PORT:MESSAGES", fault)?,
             print_counters: switch("FERRULE_SIM_COUNTERS", false)?,
         })
     }

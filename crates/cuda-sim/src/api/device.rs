@@ -5,6 +5,7 @@ use crate::driver::{self, Call};
 use crate::error::{self, Code, Result, bail, ensure};
 use crate::memory::Accessor;
 use crate::settings::Settings;
+use ferrule_topo::NvPeer;
 use std::ffi::c_char;
 
 pub(super) fn init(flags: u32) -> Result {
@@ -102,7 +103,12 @@ pub(super) fn attribute_value(call: &Call, attribute: u32, device: Accessor) -> 
         76 => gpu.sm as i32 % 10,
         81 | 97 => gpu.shared_bytes() as i32,
         // VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
-        102 | 103 => call.settings.vmm.into(),
+        // GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
+        102 | 103 | 110 => call.settings.vmm.into(),
+        // GPU_DIRECT_RDMA_SUPPORTED, DMA_BUF_SUPPORTED
+        116 | 124 => gpu.links.gdr.into(),
+        // MULTICAST_SUPPORTED, though its calls are absent
+        132 => (gpu.sm >= 90 && gpu.nvlinks().any(|peer| peer == NvPeer::Switch)).into(),
         // GPU_OVERLAP, CAN_MAP_HOST_MEMORY, CONCURRENT_KERNELS, ASYNC_ENGINE_COUNT,
         // UNIFIED_ADDRESSING, STREAM_PRIORITIES_SUPPORTED, CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
         // HOST_REGISTER_SUPPORTED, MAX_BLOCKS_PER_MULTIPROCESSOR

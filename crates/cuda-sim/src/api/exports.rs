@@ -149,6 +149,8 @@ exports! {
         memory::device_pointer[address: Out<u64>, host: u64, flags: u32];
     3020 cuMemGetAddressRange_v2 =>
         memory::address_range[start: Out<u64>, bytes: Out<u64>, address: u64];
+    11070 cuMemGetHandleForAddressRange =>
+        memory::dma_buf[descriptor: Out<i32>, start: u64, bytes: u64, kind: u32, flags: u64];
     4000 cuPointerGetAttribute => memory::attribute[value: Out<u8>, attribute: u32, address: u64];
     7000 cuPointerGetAttributes =>
         memory::attributes[count: u32, names: In<u32>, values: In<Out<u8>>, address: u64];

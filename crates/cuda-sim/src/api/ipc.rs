@@ -5,7 +5,6 @@ use crate::driver::Call;
 use crate::error::{Code, Result, bail, ensure};
 use crate::memory::{Kind, Physical};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"cuda-sim");
 const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
@@ -14,10 +13,6 @@ const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
 #[repr(C)]
 pub(super) struct IpcHandle([[u8; 8]; 8]);
 
-fn inode(memory: &Physical) -> Result<u64> {
-    Ok(memory.file.metadata()?.ino())
-}
-
 /// The handle is of the whole allocation, wherever in it the address is.
 pub(super) fn export(call: &mut Call, handle: Out<IpcHandle>, address: u64) -> Result {
     call.current()?;
@@ -25,7 +20,7 @@ pub(super) fn export(call: &mut Call, handle: Out<IpcHandle>, address: u64) -> R
         bail!(INVALID_VALUE, "{address:#x} is not from cuMemAlloc");
     };
     let (process, descriptor) = (std::process::id().into(), memory.file.as_raw_fd() as u64);
-    let words = [MAGIC, process, descriptor, inode(memory)?, 0, 0, 0, 0];
+    let words = [MAGIC, process, descriptor, memory.inode, 0, 0, 0, 0];
     handle.set(IpcHandle(words.map(u64::to_le_bytes)))
 }
 
@@ -36,7 +31,7 @@ pub(super) fn open(call: &mut Call, address: Out<u64>, handle: IpcHandle, flags:
     let is_foreign = process != u64::from(std::process::id());
     ensure!(is_foreign, INVALID_CONTEXT, "a legacy IPC handle works only in another process");
     let memory = Physical::import(&process.to_string(), descriptor as i32).ok();
-    let memory = memory.filter(|memory| inode(memory).is_ok_and(|inode| inode == wanted));
+    let memory = memory.filter(|memory| memory.inode == wanted);
     let gone = || Code::INVALID_HANDLE.because("the memory was freed, or its process has ended");
     let memory = memory.ok_or_else(gone)?;
     if memory.gpu != owner.gpu {
@@ -57,11 +52,12 @@ pub(super) fn open(call: &mut Call, address: Out<u64>, handle: IpcHandle, flags:
     for region in call.system.memory.regions.values_mut() {
         if let Kind::Opened(known, times) = &mut region.kind
             && region.owner == Some(owner)
-            && inode(known)? == wanted
+            && known.inode == wanted
         {
             return address.set(region.start).map(|()| *times += 1);
         }
     }
+    memory.mark_open()?;
     address.set(call.system.memory.place(memory.mapping.bytes, Kind::Opened(memory, 1), owner)?)
 }
 

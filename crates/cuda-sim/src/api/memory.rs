@@ -4,6 +4,7 @@ use super::pointers::{In, Out};
 use crate::driver::{Call, Context};
 use crate::error::{Code, Result, bail, ensure};
 use crate::memory::{Kind, Mapping, Physical, Region};
+use std::os::fd::IntoRawFd;
 
 const PORTABLE: u32 = 1;
 
@@ -11,7 +12,7 @@ pub(super) fn allocate(call: &mut Call, address: Out<u64>, bytes: usize) -> Resu
     ensure!(bytes > 0, INVALID_VALUE, "the size is 0");
     address.set(0)?;
     let owner = call.current_when_idle()?;
-    let memory = Physical::new(owner.gpu, bytes, &call.usage[owner.gpu])?;
+    let memory = Physical::new(owner.gpu, bytes, true, &call.usage[owner.gpu])?;
     address.set(call.system.memory.place(bytes, Kind::Allocated(memory), owner)?)
 }
 
@@ -28,6 +29,14 @@ pub(super) fn release(
         bail!(INVALID_VALUE, "{address:#x} is not from {origin}, or was released already");
     };
     call.synchronise_implicitly(owner.context)?;
+    if let Some(Region { kind: Kind::Allocated(memory), .. }) = call.system.memory.find(address) {
+        let is_open = memory.is_open_elsewhere();
+        ensure!(
+            !is_open,
+            ILLEGAL_STATE,
+            "another process still has {address:#x} open by its IPC handle"
+        );
+    }
     call.unmap(|region| region.start == address);
     Ok(())
 }
@@ -122,6 +131,26 @@ pub(super) fn address_range(
     Ok(())
 }
 
+/// `cuMemGetHandleForAddressRange`, for a range that starts where its allocation does.
+pub(super) fn dma_buf(
+    call: &mut Call,
+    descriptor: Out<i32>,
+    start: u64,
+    bytes: u64,
+    kind: u32,
+    flags: u64,
+) -> Result {
+    call.current()?;
+    let is_sound = kind == 1 && flags == 0 && (start | bytes).is_multiple_of(4096);
+    ensure!(is_sound, INVALID_VALUE, "bad type or flags, or the range is not whole pages");
+    let region = call.system.memory.regions.get(&start).filter(|region| bytes <= region.bytes);
+    let Some(memory) = region.and_then(Region::for_nics) else {
+        bail!(NOT_SUPPORTED, "{start:#x} is not the start of memory that a NIC can reach");
+    };
+    descriptor.set(-1)?;
+    descriptor.set(memory.file.try_clone()?.into_raw_fd())
+}
+
 pub(super) fn attribute(call: &mut Call, value: Out<u8>, attribute: u32, address: u64) -> Result {
     call.system.memory.find(address).ok_or(Code::INVALID_VALUE.quietly())?;
     write_attribute(call, &value, attribute, address)
@@ -154,11 +183,14 @@ fn write_attribute(call: &Call, out: &Out<u8>, attribute: u32, address: u64) -> 
         2 => narrow.set(of(&|region| if region.physical().is_some() { 2 } else { 1 }) as i32),
         3 => wide.set(of(&|_| address)),
         4 => wide.set(of(&|region| if region.physical().is_some() { 0 } else { address })),
-        // BUFFER_ID, MAPPING_BASE_ADDR; MAPPING_SIZE
-        7 | 19 => wide.set(of(&|region| region.start)),
+        // BUFFER_ID, MAPPING_BASE_ADDR, MAPPING_SIZE
+        7 => wide
+            .set(of(&|region| region.start ^ region.physical().map_or(0, |memory| memory.inode))),
+        19 => wide.set(of(&|region| region.start)),
         18 => wide.set(of(&|region| region.bytes)),
-        // SYNC_MEMOPS, IS_MANAGED, IS_GPU_DIRECT_RDMA_CAPABLE
-        6 | 8 | 15 => narrow.set(0),
+        // SYNC_MEMOPS, IS_MANAGED; IS_GPU_DIRECT_RDMA_CAPABLE
+        6 | 8 => narrow.set(0),
+        15 => narrow.set(region.and_then(Region::for_nics).is_some().into()),
         // DEVICE_ORDINAL
         9 => narrow.set(region.and_then(|region| ordinal(call, region)).map_or(-2, |n| n as i32)),
         // IS_LEGACY_CUDA_IPC_CAPABLE, RANGE_START_ADDR, RANGE_SIZE, MAPPED, ALLOWED_HANDLE_TYPES

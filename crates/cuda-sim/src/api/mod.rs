@@ -10,6 +10,7 @@ mod memory;
 mod module;
 mod nvml;
 mod pointers;
+mod profiler;
 mod runtime;
 mod stream;
 mod vmm;

@@ -24,7 +24,7 @@ struct Loader<'a> {
 impl ptx::Globals for Loader<'_> {
     fn allocate(&mut self, name: &str, bytes: usize) -> Result<u64> {
         let gpu = self.owner.gpu;
-        let memory = Physical::new(gpu, bytes.max(1), &self.call.usage[gpu])?;
+        let memory = Physical::new(gpu, bytes.max(1), true, &self.call.usage[gpu])?;
         let address = self.call.system.memory.place(bytes, Kind::Variable(memory), self.owner)?;
         self.variables.push((name.to_owned(), address, bytes));
         Ok(address)

@@ -21,6 +21,9 @@ pub(super) struct Properties {
     kind: u32,
     handle_types: u32,
     location: Location,
+    win32: usize,
+    compression: u8,
+    rdma: u8,
 }
 
 /// `CUmemAccessDesc`
@@ -63,7 +66,7 @@ pub(super) fn create(
     properties: In<Properties>,
     flags: u64,
 ) -> Result {
-    let Properties { kind, handle_types, location } = properties.get()?;
+    let Properties { kind, handle_types, location, rdma, .. } = properties.get()?;
     let gpu = device(call, &location)?.gpu;
     ensure!(kind == 1 && flags == 0, INVALID_VALUE, "the type must be PINNED, and the flags 0");
     ensure!(
@@ -73,7 +76,7 @@ pub(super) fn create(
     );
     check_granules(bytes)?;
     call.forbid_during_capture()?;
-    let memory = Physical::new(gpu, bytes as usize, &call.usage[gpu])?;
+    let memory = Physical::new(gpu, bytes as usize, rdma != 0, &call.usage[gpu])?;
     handle.set(call.allocations.insert(Allocation { memory, exportable: handle_types != 0 }))
 }
 

@@ -5,12 +5,14 @@ use crate::error::{Code, Result, ensure};
 use std::ffi::{CString, c_int};
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{io, ptr};
 
-/// A memfd's name tells an importer which GPU the memory is on.
+/// A memfd's name tells an importer which GPU the memory is on, and whether NICs can reach it.
 const NAME: &str = "cuda-sim-gpu-";
+const RDMA: &str = "-rdma";
 
 pub(crate) struct Mapping {
     pub address: usize,
@@ -77,15 +79,24 @@ pub(crate) struct Physical {
     pub mapping: Mapping,
     /// The GPU's place in the machine, which all processes agree on.
     pub gpu: usize,
+    /// The same in all processes.
+    pub inode: u64,
+    pub rdma: bool,
     /// Imported memory is charged to its exporter.
     charged_to: Option<Arc<Usage>>,
 }
 
 impl Physical {
-    pub(crate) fn new(gpu: usize, bytes: usize, usage: &Arc<Usage>) -> Result<Arc<Physical>> {
+    pub(crate) fn new(
+        gpu: usize,
+        bytes: usize,
+        rdma: bool,
+        usage: &Arc<Usage>,
+    ) -> Result<Arc<Physical>> {
         let free = usage.free();
         ensure!(bytes <= free, OUT_OF_MEMORY, "{bytes} bytes wanted, {free} free");
-        let name = CString::new(format!("{NAME}{gpu}")).unwrap_or_default();
+        let name = CString::new(format!("{NAME}{gpu}{}", if rdma { RDMA } else { "" }))
+            .unwrap_or_default();
         // SAFETY: the name is a C string.
         let descriptor = unsafe { libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC) };
         ensure!(descriptor >= 0, OUT_OF_MEMORY, "memfd_create: {}", io::Error::last_os_error());
@@ -94,7 +105,8 @@ impl Physical {
         file.set_len(bytes as u64)?;
         let mapping = Mapping::shared(&file, bytes)?.soiled();
         usage.used.fetch_add(bytes, Relaxed);
-        Ok(Arc::new(Physical { file, mapping, gpu, charged_to: Some(usage.clone()) }))
+        let inode = file.metadata()?.ino();
+        Ok(Arc::new(Physical { file, mapping, gpu, inode, rdma, charged_to: Some(usage.clone()) }))
     }
 
     /// Maps the memory behind a descriptor of `process`, which may be `self`.
@@ -102,13 +114,24 @@ impl Physical {
         let path = format!("/proc/{process}/fd/{descriptor}");
         let gpu = fs::read_link(&path).ok().and_then(|name| {
             let name = name.to_str()?.strip_prefix("/memfd:")?.strip_prefix(NAME)?;
-            name.trim_end_matches(" (deleted)").parse().ok()
+            let name = name.trim_end_matches(" (deleted)");
+            Some((name.trim_end_matches(RDMA).parse().ok()?, name.ends_with(RDMA)))
         });
         let absent = || Code::INVALID_VALUE.because(format_args!("{path} is not device memory"));
-        let gpu = gpu.ok_or_else(absent)?;
+        let (gpu, rdma) = gpu.ok_or_else(absent)?;
         let file = File::options().read(true).write(true).open(&path)?;
         let mapping = Mapping::shared(&file, file.metadata()?.len() as usize)?;
-        Ok(Arc::new(Physical { file, mapping, gpu, charged_to: None }))
+        let inode = file.metadata()?.ino();
+        Ok(Arc::new(Physical { file, mapping, gpu, inode, rdma, charged_to: None }))
+    }
+
+    /// Lets the exporter see that this process has imported it, until it is dropped.
+    pub(crate) fn mark_open(&self) -> Result {
+        Ok(self.file.lock_shared()?)
+    }
+
+    pub(crate) fn is_open_elsewhere(&self) -> bool {
+        self.file.try_lock().map(|()| self.file.unlock()).is_err()
     }
 }
 

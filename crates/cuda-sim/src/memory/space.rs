@@ -55,6 +55,11 @@ impl Region {
         }
     }
 
+    /// The device memory behind it, if a NIC can register that.
+    pub(crate) fn for_nics(&self) -> Option<&Arc<Physical>> {
+        self.physical().filter(|memory| memory.rdma && !matches!(self.kind, Kind::Opened(..)))
+    }
+
     pub(crate) fn end(&self) -> u64 {
         self.start + self.bytes
     }
