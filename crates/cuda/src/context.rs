@@ -63,7 +63,10 @@ impl Context {
     }
 
     /// Lets kernels here reach all that `peer` has from `cuMemAlloc`.
-    pub(crate) fn enable_access(&self, peer: &Self) -> Result<()> {
+    pub fn enable_access(&self, peer: &Self) -> Result<()> {
+        if self.device.handle == peer.device.handle {
+            return Ok(());
+        }
         // SAFETY: the handle is a context.
         let result = self.relaxed(|api| unsafe { api.cuCtxEnablePeerAccess(peer.handle, 0) });
         unless(sys::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, result).map(drop)

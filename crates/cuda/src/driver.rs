@@ -139,6 +139,8 @@ pub struct Properties {
     pub multiprocessors: u32,
     /// Whether [`Buffer::mappable`](crate::Buffer::mappable) works.
     pub mappable_memory: bool,
+    /// Whether an NVSwitch can multicast and reduce for it.
+    pub multicast: bool,
 }
 
 impl Device {
@@ -173,6 +175,7 @@ impl Device {
             capability: major * 10 + minor,
             multiprocessors: self.attribute(sys::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             mappable_memory: mapping != 0 && descriptors != 0,
+            multicast: self.attribute(sys::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED)? != 0,
         })
     }
 
@@ -201,7 +204,7 @@ impl Device {
         unsafe { self.driver.api.cuDeviceGetUuid_v2(&mut uuid, self.handle) }.map(|()| uuid)
     }
 
-    fn attribute(self, attribute: i32) -> Result<u32> {
+    pub(crate) fn attribute(self, attribute: i32) -> Result<u32> {
         let mut value = 0;
         // SAFETY: the pointer is to a local.
         unsafe { self.driver.api.cuDeviceGetAttribute(&mut value, attribute, self.handle) }?;

@@ -22,18 +22,22 @@
 
 mod context;
 mod driver;
+mod extent;
 mod graph;
 mod memory;
 mod module;
+mod nvtx;
 mod pinned;
 mod stream;
 mod sys;
 
 pub use context::Context;
 pub use driver::{Device, Driver, Properties};
+pub use extent::Extent;
 pub use graph::{Capture, Graph};
 pub use memory::{Buffer, Export};
 pub use module::{Function, Module};
+pub use nvtx::{Profiler, Range};
 pub use pinned::Pinned;
 pub use stream::{Event, Stream, StreamHandle};
 

@@ -1,8 +1,8 @@
 //! Device memory, and sharing it with other devices and processes.
 
-use crate::sys::{self, Access, AllocationProperties, IpcHandle, Location};
+use crate::sys::{self, Access, AllocationProperties, Api, IpcHandle, Location};
 use crate::{Context, Error, Result, Stream};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 /// Device memory, freed or unmapped on drop.
 pub struct Buffer {
@@ -17,6 +17,8 @@ enum Origin {
     Opened,
     /// Memory from `cuMemCreate`, which lives until the last process unmaps it.
     Mapped(u64),
+    /// Another's such memory, of which this many bytes are mapped.
+    Imported(usize),
 }
 
 /// What another process needs to map a [`Buffer`].
@@ -38,12 +40,15 @@ impl Buffer {
 
     /// Allocates at least `bytes`, uninitialised, as memory that is shared by descriptor.
     pub fn mappable(context: &Context, bytes: usize) -> Result<Self> {
+        let rdma = sys::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
         let properties = AllocationProperties {
             kind: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
             handle_types: sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
             location: location(context),
             win32: 0,
-            flags: [0; 8],
+            compression: 0,
+            gpu_direct_rdma: (context.device().attribute(rdma)? != 0).into(),
+            reserved: [0; 6],
         };
         context.relaxed(|api| {
             let (mut unit, mut memory) = (0, 0);
@@ -60,20 +65,39 @@ impl Buffer {
 
     /// Maps another process's buffer, whose [`Self::bytes`] is `bytes`.
     pub fn import(context: &Context, export: &Export, bytes: usize) -> Result<Self> {
-        context.relaxed(|api| match export {
-            Export::Descriptor(descriptor) => {
-                let (mut memory, kind) = (0, sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-                let number = descriptor.as_raw_fd() as usize as *mut _;
-                // SAFETY: this kind of handle is the descriptor's number, passed as a pointer.
-                unsafe { api.cuMemImportFromShareableHandle(&mut memory, number, kind) }?;
-                Self::map(context, memory, bytes)
-            }
-            Export::Legacy(handle) => {
+        match export {
+            Export::Descriptor(file) => Self::import_parts(context, &[(file.as_fd(), bytes)]),
+            Export::Legacy(handle) => context.relaxed(|api| {
                 let (mut address, flags) = (0, sys::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
                 // SAFETY: the pointer is to a local, and the driver checks the handle.
                 unsafe { api.cuIpcOpenMemHandle_v2(&mut address, IpcHandle(*handle), flags) }?;
                 Ok(Self { context: *context, address, bytes, origin: Origin::Opened })
+            }),
+        }
+    }
+
+    /// Maps the memory behind some descriptors, each with its length, end to end.
+    pub fn import_parts(context: &Context, parts: &[(BorrowedFd<'_>, usize)]) -> Result<Self> {
+        let (mut address, bytes) = (0, parts.iter().map(|(_, bytes)| bytes).sum());
+        context.relaxed(|api| {
+            // SAFETY: the pointer is to a local.
+            unsafe { api.cuMemAddressReserve(&mut address, bytes, 0, 0, 0) }?;
+            let (origin, mut mapped) = (Origin::Imported(0), 0);
+            let mut buffer = Self { context: *context, address, bytes, origin };
+            for &(file, bytes) in parts {
+                let (mut memory, kind) = (0, sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+                let number = file.as_raw_fd() as usize as *mut _;
+                // SAFETY: this kind of handle is the descriptor's number, passed as a pointer. The
+                // range is reserved, and its mapping keeps the memory alive.
+                unsafe {
+                    api.cuMemImportFromShareableHandle(&mut memory, number, kind)?;
+                    let outcome = api.cuMemMap(address + mapped as u64, bytes, 0, memory, 0);
+                    api.cuMemRelease(memory).and(outcome)?;
+                }
+                mapped += bytes;
+                buffer.origin = Origin::Imported(mapped);
             }
+            buffer.grant(context).map(|()| buffer)
         })
     }
 
@@ -92,34 +116,39 @@ impl Buffer {
 
     /// What another process passes to [`Self::import`].
     pub fn export(&self) -> Result<Export> {
-        self.context.relaxed(|api| {
-            if let Origin::Mapped(memory) = self.origin {
-                let (mut number, kind) = (-1, sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
-                let place = (&raw mut number).cast();
-                // SAFETY: this kind of handle is an `int`.
-                unsafe { api.cuMemExportToShareableHandle(place, memory, kind, 0) }?;
-                // SAFETY: the driver opened the descriptor for us.
-                return Ok(Export::Descriptor(unsafe { OwnedFd::from_raw_fd(number) }));
-            }
-            let mut handle = IpcHandle([0; 64]);
-            // SAFETY: the pointer is to a local.
-            unsafe { api.cuIpcGetMemHandle(&mut handle, self.address) }?;
-            Ok(Export::Legacy(handle.0))
+        self.context.relaxed(|api| match self.origin {
+            Origin::Mapped(memory) => export_mapped(api, memory),
+            _ => export_allocated(api, self.address),
+        })
+    }
+
+    /// Whether it is shared by descriptor, and so lives until the last process unmaps it.
+    pub fn is_mappable(&self) -> bool {
+        matches!(self.origin, Origin::Mapped(_) | Origin::Imported(_))
+    }
+
+    /// All of it as a dma-buf, for a NIC to register, if the driver makes those.
+    pub fn dma_buf(&self) -> Result<Option<OwnedFd>> {
+        if self.context.device().attribute(sys::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)? == 0 {
+            return Ok(None);
+        }
+        let (mut number, kind) = (-1, sys::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+        // SAFETY: the range is ours, and the driver opens the descriptor for us.
+        self.context.relaxed(|api| unsafe {
+            api.cuMemGetHandleForAddressRange(&mut number, self.address, self.bytes, kind, 0)?;
+            Ok(Some(OwnedFd::from_raw_fd(number)))
         })
     }
 
     /// Lets kernels of `user`, a context of this process, use [`Self::address`].
     pub fn grant(&self, user: &Context) -> Result<()> {
-        if let Origin::Mapped(_) = self.origin {
-            let flags = sys::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-            let access = Access { location: location(user), flags };
-            // SAFETY: the range is our mapping.
-            user.relaxed(|api| unsafe { api.cuMemSetAccess(self.address, self.bytes, &access, 1) })
-        } else if user.device().handle == self.context.device().handle {
-            Ok(())
-        } else {
-            user.enable_access(&self.context)
+        if !self.is_mappable() {
+            return user.enable_access(&self.context);
         }
+        let flags = sys::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = Access { location: location(user), flags };
+        // SAFETY: the range is our mapping.
+        user.relaxed(|api| unsafe { api.cuMemSetAccess(self.address, self.bytes, &access, 1) })
     }
 
     /// Where kernels find it.
@@ -190,9 +219,29 @@ impl Drop for Buffer {
                 Origin::Mapped(memory) => (api.cuMemUnmap(self.address, self.bytes))
                     .and(api.cuMemAddressFree(self.address, self.bytes))
                     .and(api.cuMemRelease(memory)),
+                Origin::Imported(0) => api.cuMemAddressFree(self.address, self.bytes),
+                Origin::Imported(mapped) => (api.cuMemUnmap(self.address, mapped))
+                    .and(api.cuMemAddressFree(self.address, self.bytes)),
             }
         });
     }
+}
+
+/// A descriptor of memory from `cuMemCreate`.
+pub(crate) fn export_mapped(api: &Api, memory: u64) -> Result<Export> {
+    let (mut number, kind) = (-1, sys::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    // SAFETY: this kind of handle is an `int`.
+    unsafe { api.cuMemExportToShareableHandle((&raw mut number).cast(), memory, kind, 0) }?;
+    // SAFETY: the driver opened the descriptor for us.
+    Ok(Export::Descriptor(unsafe { OwnedFd::from_raw_fd(number) }))
+}
+
+/// A legacy handle of memory from `cuMemAlloc`.
+pub(crate) fn export_allocated(api: &Api, address: u64) -> Result<Export> {
+    let mut handle = IpcHandle([0; 64]);
+    // SAFETY: the pointer is to a local.
+    unsafe { api.cuIpcGetMemHandle(&mut handle, address) }?;
+    Ok(Export::Legacy(handle.0))
 }
 
 fn location(context: &Context) -> Location {

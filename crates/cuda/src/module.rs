@@ -15,9 +15,18 @@ pub struct Module {
 impl Module {
     /// Compiles and loads PTX.
     pub fn load(context: &Context, ptx: &CStr) -> Result<Arc<Self>> {
-        let mut handle = 0;
-        // SAFETY: the image is a C string, and the pointer is to a local.
-        context.relaxed(|api| unsafe { api.cuModuleLoadData(&mut handle, ptx.as_ptr().cast()) })?;
+        // SAFETY: the image is a C string.
+        unsafe { Self::load_image(context, ptx.to_bytes_with_nul()) }
+    }
+
+    /// Loads a cubin, which needs no compiling.
+    ///
+    /// # Safety
+    /// `image` must be whole, since the driver is not told its length.
+    pub unsafe fn load_image(context: &Context, image: &[u8]) -> Result<Arc<Self>> {
+        let (mut handle, image) = (0, image.as_ptr().cast());
+        // SAFETY: our caller vouches for the image, and the pointer is to a local.
+        context.relaxed(|api| unsafe { api.cuModuleLoadData(&mut handle, image) })?;
         Ok(Arc::new(Self { context: *context, handle }))
     }
 

@@ -18,6 +18,13 @@ pub(crate) const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: i32 = 75;
 pub(crate) const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: i32 = 76;
 pub(crate) const CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: i32 = 102;
 pub(crate) const CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: i32 = 103;
+pub(crate) const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: i32 = 110;
+pub(crate) const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: i32 = 124;
+pub(crate) const CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED: i32 = 132;
+
+pub(crate) const CU_POINTER_ATTRIBUTE_BUFFER_ID: i32 = 7;
+pub(crate) const CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: i32 = 9;
+pub(crate) const CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: i32 = 10;
 
 pub(crate) const CU_EVENT_DISABLE_TIMING: u32 = 2;
 pub(crate) const CU_EVENT_RECORD_EXTERNAL: u32 = 1;
@@ -29,6 +36,7 @@ pub(crate) const CU_MEM_ALLOC_GRANULARITY_MINIMUM: i32 = 0;
 pub(crate) const CU_MEM_ALLOCATION_TYPE_PINNED: i32 = 1;
 pub(crate) const CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR: i32 = 1;
 pub(crate) const CU_MEM_LOCATION_TYPE_DEVICE: i32 = 1;
+pub(crate) const CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: i32 = 1;
 pub(crate) const CU_MEMHOSTALLOC_PORTABLE: u32 = 1;
 pub(crate) const CU_MEMHOSTALLOC_DEVICEMAP: u32 = 2;
 pub(crate) const CU_MEMHOSTREGISTER_PORTABLE: u32 = 1;
@@ -58,7 +66,9 @@ pub(crate) struct AllocationProperties {
     pub(crate) handle_types: i32,
     pub(crate) location: Location,
     pub(crate) win32: usize,
-    pub(crate) flags: [u8; 8],
+    pub(crate) compression: u8,
+    pub(crate) gpu_direct_rdma: u8,
+    pub(crate) reserved: [u8; 6],
 }
 
 /// `CUmemAccessDesc`.
@@ -164,6 +174,12 @@ api! {
     fn cuMemSetAccess(address: u64, bytes: usize, access: *const Access, count: usize);
     fn cuMemExportToShareableHandle(handle: *mut c_void, memory: u64, kind: i32, flags: u64);
     fn cuMemImportFromShareableHandle(memory: *mut u64, handle: *mut c_void, kind: i32);
+    fn cuMemRetainAllocationHandle(memory: *mut u64, address: u64);
+    fn cuMemGetAddressRange_v2(start: *mut u64, bytes: *mut usize, address: u64);
+    fn cuMemGetHandleForAddressRange(
+        handle: *mut i32, address: u64, bytes: usize, kind: i32, flags: u64
+    );
+    fn cuPointerGetAttribute(value: *mut u64, attribute: i32, address: u64);
 
     fn cuStreamCreate(stream: *mut Handle, flags: u32);
     fn cuStreamDestroy_v2(stream: Handle);
