@@ -1,7 +1,7 @@
 //! `cargo xtask dist`: the release build, laid out as it is installed.
 
 use crate::release::Release;
-use crate::{shell, verbs};
+use crate::{ptx, shell, verbs};
 use anyhow::{Context, Result};
 use std::collections::HashSet;
 use std::fs::{self, Permissions};
@@ -71,6 +71,10 @@ pub(crate) fn build_as(release: &Release) -> Result<PathBuf> {
     }
     if let Some(plugin) = verbs::build(release)? {
         tree.copy(&plugin, "lib/libnccl-net-ib.so", 0o755)?;
+    }
+    for cubin in ptx::cubins()? {
+        let name = cubin.file_name().unwrap_or_default().display();
+        tree.copy(&cubin, format!("lib/ferrule/{name}"), 0o644)?;
     }
     for header in ["nccl.h", "nccl_properties.h", "ferrule.h"] {
         let place = format!("include/{header}");

@@ -40,7 +40,7 @@ fn build(release: &Release) -> Result<PathBuf> {
     let checker = release.folder().join("ferrule-gpu-check");
     let vectors = ["test", "--no-run", "--package", "ferrule-cuda-sim", "--test", "all"];
     let vectors = executable(shell::cargo().args(vectors).args(dist::locked()))?;
-    let files = [
+    let mut files = vec![
         (sources.join("run.sh"), "run.sh"),
         (sources.join("ddp.py"), "ddp.py"),
         (checker, "bin/ferrule-gpu-check"),
@@ -49,12 +49,15 @@ fn build(release: &Release) -> Result<PathBuf> {
         (dist.join("lib/libnccl.so.2"), "lib/libnccl.so.2"),
         (dist.join("lib/libnccl-net-socket.so"), "lib/libnccl-net-socket.so"),
     ];
+    let installed = dist::places()?;
+    let cubins = installed.iter().filter(|place| place.starts_with("lib/ferrule"));
+    files.extend(cubins.filter_map(|place| Some((dist.join(place), place.to_str()?))));
 
     let bundle = dist.join("gpu-bundle");
     if bundle.exists() {
         fs::remove_dir_all(&bundle)?;
     }
-    ["bin", "lib"].iter().try_for_each(|folder| fs::create_dir_all(bundle.join(folder)))?;
+    ["bin", "lib/ferrule"].iter().try_for_each(|folder| fs::create_dir_all(bundle.join(folder)))?;
     for (source, place) in &files {
         fs::copy(source, bundle.join(place))
             .with_context(|| format!("copying {}", source.display()))?;

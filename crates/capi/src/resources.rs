@@ -15,7 +15,7 @@ fn register(comm: Comm, buffer: *const u8, size: usize, name: &str, out: Out<u64
             (_, 0) => Ok(()),
             (true, _) => Err(bad_argument("buff is NULL")),
             (false, _) => {
-                handle.register(buffer.expose_provenance()).map(|number| place.set(number))
+                handle.register(buffer.expose_provenance(), size).map(|number| place.set(number))
             }
         }
     })

@@ -73,6 +73,7 @@ step host-memory 20 env NCCL_P2P_DISABLE=1 "$check" --ranks 2 --bytes $medium al
 for ranks in 2 4 8; do
     step "processes-$ranks" 40 "$check" --ranks $ranks --mode processes --bytes $small all-reduce
 done
+step registered 40 "$check" --mode processes --mappable --readers 1 --bytes $small registered
 step legacy-ipc 20 env NCCL_CUMEM_ENABLE=0 "$check" --mode processes --bytes $small all-reduce
 step network 30 "$check" --mode processes --hosts 2 --bytes $small all-reduce transfers graphs
 step bench 30 "$here/bin/ferrule" bench --ranks 2 -b 8 -e $medium -f 8 -n 2 -w 1
@@ -84,11 +85,11 @@ else
     row compute-sanitizer skipped "needs a real GPU and the CUDA toolkit"
 fi
 
-if [[ ! $simulated ]] && python3 -c 'import importlib.util as u; exit(not u.find_spec("torch"))' 2>/dev/null; then
+if [[ ! $simulated ]] && python3 -c 'import torch; exit(not torch.cuda.is_available())' 2>/dev/null; then
     step pytorch 60 env LD_PRELOAD="$here/lib/libnccl.so.2" python3 "$here/ddp.py" ferrule
     step pytorch-nvidia 60 python3 "$here/ddp.py" nvidia
 else
-    row pytorch skipped "needs a real GPU and PyTorch"
+    row pytorch skipped "needs a real GPU and PyTorch with CUDA"
 fi
 
 {

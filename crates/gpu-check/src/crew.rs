@@ -38,7 +38,14 @@ pub(crate) struct Crew {
 }
 
 impl Crew {
-    pub(crate) fn join(id: &UniqueId, ranks: Range<u32>, size: u32, bytes: usize) -> Result<Self> {
+    pub(crate) fn join(
+        id: &UniqueId,
+        ranks: Range<u32>,
+        size: u32,
+        bytes: usize,
+        mappable: bool,
+    ) -> Result<Self> {
+        let allocate = if mappable { Buffer::mappable } else { Buffer::new };
         let (driver, mut kits, mut handles) = (driver()?, Vec::new(), Vec::new());
         for rank in ranks {
             let ordinal = rank % driver.device_count()?;
@@ -48,8 +55,8 @@ impl Crew {
                 context,
                 stream: Stream::new(&context)?,
                 other_stream: Stream::new(&context)?,
-                input: Buffer::new(&context, bytes + MARGIN)?,
-                output: Buffer::new(&context, bytes + MARGIN)?,
+                input: allocate(&context, bytes + MARGIN)?,
+                output: allocate(&context, bytes + MARGIN)?,
                 scalar: Buffer::new(&context, 8)?,
             });
             let config = Config::default().device(Device::Cuda(ordinal));
@@ -99,7 +106,7 @@ impl Crew {
         Ok(())
     }
 
-    /// Returns once all ranks have come here. It overwrites the kits' scalars.
+    /// Returns once all ranks have come here. It sums the kits' scalars.
     pub(crate) fn barrier(&self) -> Result<()> {
         self.submit(|kit| vec![kit.all_reduce(&kit.scalar, &kit.scalar, 1)])?;
         self.wait()

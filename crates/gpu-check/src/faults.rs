@@ -38,24 +38,24 @@ fn without_the_last(crew: &Crew) -> impl Fn(&Kit) -> Vec<Request> {
 
 /// Says whether the calls were launched. A slow rank may hear of the others' failure first, and
 /// then has that as its communicator's error all the same.
-fn attempt(crew: &Crew, requests: impl Fn(&Kit) -> Vec<Request>) -> bool {
+pub(crate) fn attempt(crew: &Crew, requests: impl Fn(&Kit) -> Vec<Request>) -> bool {
     crew.submit(requests).is_ok()
 }
 
-fn is_held(kit: &Kit) -> Result<()> {
+pub(crate) fn is_held(kit: &Kit) -> Result<()> {
     std::thread::sleep(Duration::from_millis(100));
     ensure!(!kit.stream.is_idle()?, "rank {}'s stream went on without the result", kit.rank);
     Ok(())
 }
 
 /// Aborts `broken`, after which the GPUs must be fit for `sound`.
-fn recover(broken: &Crew, sound: &Crew) -> Result<()> {
+pub(crate) fn recover(broken: &Crew, sound: &Crew) -> Result<()> {
     broken.abort();
     sound.wait().context("an abort must free the stream")?;
     sound.barrier()
 }
 
-fn fails(handle: &Handle, kind: ErrorKind, words: &[&str]) -> Result<()> {
+pub(crate) fn fails(handle: &Handle, kind: ErrorKind, words: &[&str]) -> Result<()> {
     until("the communicator reports an error", || Ok(handle.status().is_err()))?;
     let error = handle.status().err().context("the error has gone")?;
     let text = error.to_string();

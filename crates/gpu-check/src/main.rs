@@ -5,6 +5,7 @@ mod calls;
 mod crew;
 mod faults;
 mod model;
+mod registered;
 mod results;
 mod speed;
 mod streams;
@@ -38,6 +39,12 @@ struct Args {
     /// Show each process only its own GPU, as launchers do
     #[arg(long)]
     hide_gpus: bool,
+    /// Take the buffers from cuMemCreate, which other processes can map, and not from cuMemAlloc
+    #[arg(long)]
+    mappable: bool,
+    /// Wait for this many peers to map each buffer that is registered
+    #[arg(long, default_value_t = 0)]
+    readers: usize,
     /// Fail after this many seconds
     #[arg(long, default_value_t = 120)]
     limit: u64,
@@ -67,6 +74,8 @@ enum Check {
     Streams,
     /// Capture and replay
     Graphs,
+    /// Registered buffers: on all ranks or some, in graphs, and when their owner aborts
+    Registered,
     /// Device memory held, and given back
     Memory,
     /// Abort frees a kernel that waits
@@ -149,9 +158,10 @@ fn run_processes(args: &Args, id: &UniqueId) -> Result<()> {
 /// Runs the checks for the ranks that this thread drives.
 fn run(args: &Args, id: &UniqueId, ranks: std::ops::Range<u32>) -> Result<()> {
     let speaks = ranks.start == 0;
-    let crew = Crew::join(id, ranks, args.ranks, args.bytes as usize)?;
+    let crew = Crew::join(id, ranks, args.ranks, args.bytes as usize, args.mappable)?;
     for &check in &args.checks {
-        let is_fault = matches!(check, Check::Abort | Check::Mismatch | Check::Absence);
+        let is_fault =
+            matches!(check, Check::Abort | Check::Mismatch | Check::Absence | Check::Registered);
         ensure!(args.ranks > 1 || !is_fault, "{check:?} needs two ranks");
         let outcome = match check {
             Check::AllReduce => results::all_reduce(&crew),
@@ -160,11 +170,12 @@ fn run(args: &Args, id: &UniqueId, ranks: std::ops::Range<u32>) -> Result<()> {
             Check::Transfers => results::transfers(&crew),
             Check::Streams => streams::order(&crew),
             Check::Graphs => streams::graphs(&crew),
+            Check::Registered => registered::all(&crew, args.readers),
             Check::Memory => faults::memory(&crew),
             Check::Abort => faults::abort(&crew),
             Check::Mismatch => faults::mismatch(&crew),
             Check::Absence => faults::absence(&crew),
-            Check::Speed => speed::all_reduce(&crew),
+            Check::Speed => speed::all_reduce(&crew, args.readers),
         };
         // Not returned: freeing the buffers would wait for any kernel that is still spinning.
         outcome.with_context(|| format!("{check:?} failed")).unwrap_or_else(|error| fail(&error));

@@ -8,7 +8,7 @@ use ferrule::raw::{Kind, Request};
 use ferrule_base::{Algorithm, Collective, DataType, OpKind, Protocol};
 
 /// The count at which a case's larger buffer is `bytes` long, less a little to make it odd.
-fn odd_count(case: &Case, crew: &Crew, bytes: usize) -> usize {
+pub(crate) fn odd_count(case: &Case, crew: &Crew, bytes: usize) -> usize {
     let (input, output) = Case { count: 1, ..*case }.lengths(crew.size);
     (bytes / input.max(output)).saturating_sub(2) | 1
 }

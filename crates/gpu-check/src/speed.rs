@@ -2,6 +2,7 @@
 
 use crate::crew::Crew;
 use crate::model::Case;
+use crate::registered::register;
 use crate::streams::{capture, replay};
 use anyhow::Result;
 use ferrule_base::Collective;
@@ -23,10 +24,11 @@ fn time(crew: &Crew, work: impl Fn() -> Result<()>) -> Result<f64> {
     Ok(times[3].as_secs_f64())
 }
 
-pub(crate) fn all_reduce(crew: &Crew) -> Result<()> {
+pub(crate) fn all_reduce(crew: &Crew, readers: usize) -> Result<()> {
     // Ordering replays against other calls would put two event nodes around each kernel.
     let crew = &crew.with(&[("NCCL_GRAPH_MIXING_SUPPORT", "0")])?;
     let kit = &crew.kits[0];
+    let _registered = register(crew, readers, |kit| vec![&kit.input, &kit.output])?;
 
     // Timed on the case's random data, and checked afterwards.
     let large = Case::new(Collective::AllReduce, crew.bytes / 4, 1);

@@ -11,7 +11,8 @@
 // Four words, each tagged in its low byte with the slice's number, since only 8 bytes are atomic.
 struct Header {
   u64 bytes, call;
-  // Where the data lies instead of in the slot, or 0.
+  // Where the receiver finds the data instead of in the slot, or 0: in a buffer that the sender
+  // lends, or on a network connection, in device memory that a NIC reaches.
   u64 lent;
   u32 wire, length;
 };
@@ -52,6 +53,21 @@ INLINE bool poll_header(const Link& link, Header& header) {
   header = {print.low >> 8, print.high >> 8 | last >> 8 << 56, lent >> 8, u8(last >> 16),
             u32(last >> 32)};
   return u8((print.low ^ tag) | (print.high ^ tag) | (lent ^ tag) | (last ^ tag)) == 0;
+}
+
+// A sender that aborts takes back all that it has lent, by a word just before the FIFO. Its user
+// may change the buffer as soon as the kernel ends, so the receiver looks again after reading.
+INLINE void recall(const Link& link) { post(link.fifo - sizeof(u64), 1), release(); }
+
+INLINE bool is_recalled(const Link& link, const Header& header) {
+  return header.lent && !link.drains && peek(link.fifo - sizeof(u64));
+}
+
+// Where a large slice for the network goes instead of its slot, or 0. The proxy names those slots
+// after the credit, once a NIC can read them.
+INLINE u64 direct_slot(const Program& program, const Link& link) {
+  u64 slots = peek(link.credit + sizeof(u64));
+  return slots ? slots + u64(slot_of(link)) * program.slot_bytes : 0;
 }
 
 // Frees the slot, once the whole block has read it.

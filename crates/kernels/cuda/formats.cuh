@@ -76,6 +76,60 @@ struct Float16 : FloatMath {
 #endif
 };
 
+// Two values to a register. One sum or product of two such values rounds just as it does by way of
+// float32, which has over twice their digits, and a maximum or minimum does not round at all.
+template <bool BRAIN>
+struct Packed16 {
+  using Value = u32;
+  static constexpr u32 COUNT = 4;
+
+  INLINE void widen(Pack pack, u32* pairs) const {
+    for (u32 i = 0; i < 4; i++) pairs[i] = word_of(pack, i);
+  }
+  INLINE Pack narrow(const u32* pairs) const { return pack_of(pairs); }
+
+#define PACKED(name, instruction)                               \
+  INLINE static u32 name(u32 a, u32 b) {                        \
+    asm(instruction " %0, %1, %2;" : "=r"(a) : "r"(a), "r"(b)); \
+    return a;                                                   \
+  }
+  PACKED(add_halves, "add.rn.f16x2")
+  PACKED(multiply_halves, "mul.rn.f16x2")
+#if __CUDA_ARCH__ >= 800
+  INLINE static bool suits(Operator op, u32 sources) { return sources == 2 || op >= MAX; }
+  // Before sm_90, bfloat16 has only the fused form.
+  INLINE static u32 fuse(u32 a, u32 b, u32 c) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+    return a;
+  }
+  static constexpr u32 ONES = 0x3f803f80, NEGATIVE_ZEROS = 0x80008000;
+  INLINE static u32 add(u32 a, u32 b) { return BRAIN ? fuse(a, ONES, b) : add_halves(a, b); }
+  INLINE static u32 multiply(u32 a, u32 b) {
+    return BRAIN ? fuse(a, b, NEGATIVE_ZEROS) : multiply_halves(a, b);
+  }
+  PACKED(max_halves, "max.f16x2")
+  PACKED(min_halves, "min.f16x2")
+  PACKED(max_brains, "max.bf16x2")
+  PACKED(min_brains, "min.bf16x2")
+  INLINE static u32 greater(u32 a, u32 b) { return BRAIN ? max_brains(a, b) : max_halves(a, b); }
+  INLINE static u32 lesser(u32 a, u32 b) { return BRAIN ? min_brains(a, b) : min_halves(a, b); }
+#else
+  // Volta has only the sum and the product, and only of float16.
+  INLINE static bool suits(Operator op, u32 sources) { return !BRAIN && sources == 2 && op < MAX; }
+  INLINE static u32 add(u32 a, u32 b) { return add_halves(a, b); }
+  INLINE static u32 multiply(u32 a, u32 b) { return multiply_halves(a, b); }
+  INLINE static u32 greater(u32, u32) { __builtin_unreachable(); }
+  INLINE static u32 lesser(u32, u32) { __builtin_unreachable(); }
+#endif
+#undef PACKED
+};
+
+// Whether a format can apply an operator's pre- and post-step.
+template <class Format>
+constexpr bool SCALES = true;
+template <bool BRAIN>
+constexpr bool SCALES<Packed16<BRAIN>> = false;
+
 // Both float8 formats, in software: the hardware's conversions need sm_89.
 struct Float8 : FloatMath {
   static constexpr u32 COUNT = 16;

@@ -19,6 +19,9 @@ constexpr u32 INLINE_WORDS = 503;
 constexpr u32 HEADER_AREA = 256;
 constexpr u32 SEQUENCE_SHIFT = 36;
 constexpr u32 NO_PRE = 255;
+constexpr u32 REACH_CONTEXT = 255;
+constexpr u32 REACH_NIC = 254;
+constexpr u32 LEAST_DIRECT = 8192;
 
 enum Place : u8 { INPUT, OUTPUT, SCRATCH, PEER };
 enum Protocol : u8 { LL, LL128, SIMPLE };
@@ -36,17 +39,19 @@ struct Task {
   u64 bytes, call;
   u64 scalar;
   u64 original, cache;
+  u64 loans[2];
   u32 program_words, next;
   Type type;
   Operator op;
   Scaling scaling;
   Protocol protocol;
-  u8 reach[2];
+  bool lends;
 };
 
 struct Link {
   u64 fifo, credit, counter;
   u64 position, lent;
+  u64 shift[2];
   u32 peer;
   u8 slots, protocols, drains, reach;
 };
@@ -116,14 +121,17 @@ struct Proof {
 INLINE void describe_layout() {
   IS(MAX_THREADS) IS(MAX_OPERANDS) IS(MAX_QUEUES) IS(MAX_BLOCKS) IS(HEADER_AREA) IS(NO_PRE)
   IS(SEQUENCE_SHIFT) IS(PEER) IS(LL) IS(SIMPLE) IS(MAX) IS(POST) IS(F16) IS(BF16) IS(E5M2)
+  IS(REACH_CONTEXT) IS(REACH_NIC) IS(LEAST_DIRECT)
   SIZE(Geometry) AT(Geometry, block) AT(Geometry, total) AT(Geometry, input_stride)
   AT(Geometry, output_stride) AT(Geometry, start) AT(Geometry, end) AT(Geometry, chunk)
   AT(Geometry, rounds)
   SIZE(Task) AT(Task, geometry) AT(Task, input) AT(Task, output) AT(Task, bytes) AT(Task, call)
   AT(Task, scalar) AT(Task, original) AT(Task, cache) AT(Task, program_words) AT(Task, next)
-  AT(Task, type) AT(Task, op) AT(Task, scaling) AT(Task, protocol) AT(Task, reach)
+  AT(Task, type) AT(Task, op) AT(Task, scaling) AT(Task, protocol) AT(Task, loans)
+  AT(Task, lends)
   SIZE(Link) AT(Link, fifo) AT(Link, credit) AT(Link, counter) AT(Link, position) AT(Link, lent)
   AT(Link, peer) AT(Link, slots) AT(Link, protocols) AT(Link, drains) AT(Link, reach)
+  AT(Link, shift)
   SIZE(Lane) AT(Lane, round) AT(Lane, step) AT(Lane, repetition) AT(Lane, first_step)
   AT(Lane, end_step)
   SIZE(Step) AT(Step, first_operand) AT(Step, first_block) AT(Step, span) AT(Step, repeat)

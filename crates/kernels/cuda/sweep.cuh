@@ -82,12 +82,14 @@ struct Reduction {
   INLINE void take(const Sweep& sweep, u32 source, const Pack* packs) {
     Value values[ALL];
     for (u32 p = 0; p < PACKS; p++) format.widen(packs[p], values + p * COUNT);
-    if (source == sweep.pre) {
-      for (u32 i = 0; i < ALL; i++)
-        values[i] = format.multiply(values[i], format.from_bits(sweep.scalar));
-      // Rounded as if it had been sent first, so that a result does not depend on who scales.
-      for (u32 p = 0; p < PACKS; p++)
-        format.widen(format.narrow(values + p * COUNT), values + p * COUNT);
+    if constexpr (SCALES<Format>) {
+      if (source == sweep.pre) {
+        for (u32 i = 0; i < ALL; i++)
+          values[i] = format.multiply(values[i], format.from_bits(sweep.scalar));
+        // Rounded as if it had been sent first, so that a result does not depend on who scales.
+        for (u32 p = 0; p < PACKS; p++)
+          format.widen(format.narrow(values + p * COUNT), values + p * COUNT);
+      }
     }
     if (source == 0)
       for (u32 i = 0; i < ALL; i++) total[i] = values[i];
@@ -101,7 +103,8 @@ struct Reduction {
       for (u32 i = 0; i < ALL; i++) total[i] = format.lesser(total[i], values[i]);
   }
   INLINE void divide(u32 ranks) {
-    for (u32 i = 0; i < ALL; i++) total[i] = format.divide(total[i], ranks);
+    if constexpr (SCALES<Format>)
+      for (u32 i = 0; i < ALL; i++) total[i] = format.divide(total[i], ranks);
   }
   INLINE Pack result(u32 p) const { return format.narrow(total + p * COUNT); }
 };
@@ -207,8 +210,13 @@ INLINE bool sweep_as(const Sweep& sweep, Format format) {
 
 // False if this thread met an abort. It has then sent nothing that it did not truly receive.
 INLINE bool sweep_chunk(const Sweep& sweep, Type type) {
-  if (sweep.sources == 1 && sweep.pre == NO_PRE && !sweep.post) return sweep_as<8>(sweep, Bits{});
+  const bool unscaled = sweep.pre == NO_PRE && !sweep.post;
+  if (sweep.sources == 1 && unscaled) return sweep_as<8>(sweep, Bits{});
   if (type == F32) return sweep_as<4>(sweep, Float32{});
+  if (type == BF16 && unscaled && Packed16<true>::suits(sweep.op, sweep.sources))
+    return sweep_as<4>(sweep, Packed16<true>{});
+  if (type == F16 && unscaled && Packed16<false>::suits(sweep.op, sweep.sources))
+    return sweep_as<4>(sweep, Packed16<false>{});
   if (type == BF16) return sweep_as<4>(sweep, Float16<true>{});
   if (type == F16) return sweep_as<4>(sweep, Float16<false>{});
   if (type == F64) return sweep_as<4>(sweep, Float64{});

@@ -46,6 +46,14 @@ INLINE u64 work_word(const Launch& launch, u32 index) {
   return launch.spilled ? peek(launch.spilled + 8 * u64(index)) : launch.words[index];
 }
 
+// What turns an address in one of the task's buffers into the peer's address for it, plus 1; or 0
+// if the peer cannot read it. Looked up now, since a graph outlives what was mapped at its capture.
+INLINE u64 shift_of(const Task& task, const Link& link, Place buffer) {
+  if (!task.lends || !link.reach || link.reach == REACH_NIC) return 0;
+  if (link.reach == REACH_CONTEXT) return 1;
+  return task.loans[buffer] ? peek(task.loans[buffer] + (link.reach - 1) * sizeof(u64)) : 0;
+}
+
 // Loads a queue's next task, its program and the counters of its connections.
 INLINE void begin(const Launch& launch, Queue& queue, u64* room, u32 room_words) {
   u32 first = queue.due;
@@ -76,6 +84,8 @@ INLINE void begin(const Launch& launch, Queue& queue, u64* room, u32 room_words)
   for (u32 i = threadIdx.x; i < program.links; i += blockDim.x) {
     Link& link = program.link(i);
     link.position = global<u64>(link.counter), link.lent = 0;
+    link.shift[INPUT] = shift_of(task, link, INPUT);
+    link.shift[OUTPUT] = shift_of(task, link, OUTPUT);
   }
 #pragma unroll 1
   for (u32 i = threadIdx.x; i < program.lanes; i += blockDim.x) program.lane(i).round = 0;
@@ -135,15 +145,18 @@ struct Chunk {
 };
 
 // The header that a sender will post. The sender alone picks the wire, and the receiver follows.
-INLINE Header plan_slice(const Task& task, const Step& step, const Link& link, const Chunk& chunk) {
+INLINE Header plan_slice(const Queue& queue, const Step& step, const Link& link,
+                         const Chunk& chunk) {
+  const Task& task = queue.task;
   // The pieces of a wider slice would share LL128's lines.
   bool possible =
       (link.protocols >> task.protocol & 1) && (task.protocol != LL128 || step.span == 1);
   Header header = {task.bytes, task.call, 0, possible ? task.protocol : SIMPLE, 0};
   bool changed = step.lent == INPUT && step.pre != NO_PRE && task.scaling == PRE;
-  if (step.lends && !changed && header.wire == SIMPLE && (task.reach[step.lent] & link.reach)) {
-    header.lent = chunk.in(task, step.lent);
-  }
+  if (step.lends && !changed && link.shift[step.lent])
+    header.lent = chunk.in(task, step.lent) + link.shift[step.lent] - 1;
+  if (link.reach == REACH_NIC && chunk.bytes * step.span >= LEAST_DIRECT)
+    header.lent = direct_slot(*queue.program, link);
   return header;
 }
 
@@ -168,6 +181,7 @@ INLINE Outcome try_step(Queue& queue, Lane& lane, Watch& watch, u32 polls) {
     report_mismatch(*link, task, found);
     ready = false;
   }
+  if (link && ready && is_recalled(*link, found)) ready = false;
   Header& header = headers[threadIdx.x % MAX_OPERANDS];
   if (link) header = found;
   if (!__syncthreads_and(ready)) return blocked(watch, polls, task, ready ? nullptr : link);
@@ -185,13 +199,13 @@ INLINE Outcome try_step(Queue& queue, Lane& lane, Watch& watch, u32 polls) {
     End end = {0, 0, SIMPLE};
     if (link) {
       if (sink && piece == 0) {
-        header = plan_slice(task, step, *link, chunk);
+        header = plan_slice(queue, step, *link, chunk);
         if (header.wire != SIMPLE) post_header(*link, header);
       }
       u32 offset = piece * task.geometry.chunk;
       end = slot_end(program, *link, header.wire);
       end.address += header.wire == LL ? 2 * offset : offset;
-      if (header.lent) end = {header.lent, 0, sink ? SKIPPED : SIMPLE};
+      if (header.lent) end = {header.lent + offset, 0, sink && !link->drains ? SKIPPED : SIMPLE};
       if (chunk.bytes) header.length = offset + chunk.bytes;
     } else if (operand.place == SCRATCH) {
       end.address = program.scratch + (operand.index + first_piece + piece) * task.geometry.chunk;
@@ -212,6 +226,12 @@ INLINE Outcome try_step(Queue& queue, Lane& lane, Watch& watch, u32 polls) {
     if (__syncthreads_or(needed && !sweep_chunk(sweep, task.type))) return ABORTED;
   }
 
+  // What was read of a loan that has been recalled is not passed on, and the step never ends.
+  if (task.protocol == SIMPLE) {
+    bool borrows = link && !sink && header.lent;
+    if (borrows) release();
+    if (__syncthreads_or(borrows && is_recalled(*link, header))) return BLOCKED;
+  }
   if (link) {
     if (!sink) give_back(program, *link, header.wire);
     else if (header.wire == SIMPLE) release(), post_header(*link, header);
@@ -245,6 +265,17 @@ INLINE Outcome try_finish(Queue& queue, Watch& watch) {
   return moved(watch);
 }
 
+// Recalls what unfinished tasks have lent.
+INLINE void abandon(u32 count) {
+#pragma unroll 1
+  for (u32 index = 0; index < count; index++) {
+    Program* program = queues[index].program;
+#pragma unroll 1
+    for (u32 i = threadIdx.x; program && i < program->links; i += blockDim.x)
+      if (program->link(i).lent) recall(program->link(i));
+  }
+}
+
 INLINE void walk(const Launch& launch) {
   // The block's word: its first task, its number of queues, and its report.
   const u64 word = work_word(launch, blockIdx.x);
@@ -267,12 +298,12 @@ INLINE void walk(const Launch& launch) {
       if (lane.round == queue.task.geometry.rounds) continue;
       // A lane that is alone can afford to wait where it is.
       u32 polls = live == 1 && queue.running == 1 ? PATIENCE : 1;
-      if (try_step(queue, lane, watch, polls) == ABORTED) return;
+      if (try_step(queue, lane, watch, polls) == ABORTED) return abandon(count);
     }
     if (queue.running > 0) continue;
     const bool last = queue.task.next == 0;
     Outcome outcome = try_finish(queue, watch);
-    if (outcome == ABORTED) return;
+    if (outcome == ABORTED) return abandon(count);
     live -= outcome == MOVED && last;
   }
 }

@@ -43,5 +43,5 @@ pub use control::{Joining, Letter, Mailbox, Member, Tag, UniqueId, Venue};
 pub use error::{Error, Result};
 pub use link::{Link, SLOTS, Slice};
 pub use memory::Mapping;
-pub use net::Network;
+pub use net::{Network, plugin_folder};
 pub use shm::{LEAST_LOAN, LOW_LATENCY_BYTES, SharedBuffer};

@@ -85,6 +85,12 @@ settings! {
         "1 turns off shared-memory connections.";
     "NCCL_CUMEM_ENABLE" cumem_enable: bool = "1", flag, FLAG,
         "0 shares GPU memory between processes by legacy IPC handles only.";
+    "NCCL_LOCAL_REGISTER" local_register: bool = "1", flag, FLAG,
+        "0 stops other GPUs and processes from reading registered GPU buffers in place.";
+    "NCCL_LEGACY_CUDA_REGISTER" legacy_register: bool = "0", flag, FLAG,
+        "1 lets other processes read registered `cudaMalloc` memory in place, by legacy IPC handles.";
+    "NCCL_DMABUF_ENABLE" dmabuf_enable: bool = "1", flag, FLAG,
+        "0 registers GPU memory with NICs by its address only, which needs nvidia-peermem.";
     "NCCL_GRAPH_MIXING_SUPPORT" graph_mixing: bool = "1", flag, FLAG,
         "0 drops the ordering between captured and uncaptured calls on one communicator.";
     "NCCL_NTHREADS" block_threads: Option<u64> = "", count, "a positive integer",
@@ -145,9 +151,9 @@ settings! {
     "NCCL_P2P_LEVEL" p2p_level: Option<String> = "", path_level, PATH_LEVEL,
         "The longest path over which GPUs use P2P.";
     "NCCL_NET_GDR_LEVEL" gdr_level: Option<String> = "", path_level, PATH_LEVEL,
-        "The longest path between a GPU and a NIC that the plan treats as GPUDirect.";
+        "The longest path between a GPU and a NIC over which GPUDirect RDMA is used.";
     "NCCL_PXN_DISABLE" pxn_disable: bool = "0", flag, FLAG,
-        "1 stops the plan from reaching a NIC through another GPU.";
+        "1 stops a GPU from sending through the GPU that is next to a NIC.";
 
     "NCCL_DEBUG" debug: Option<Level> = "", Level::from_name, "NONE, VERSION, WARN, INFO or TRACE",
         "How much is logged. Unset, errors and warnings are printed.";

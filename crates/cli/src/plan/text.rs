@@ -35,7 +35,7 @@ pub(super) fn report(Study { title, topology, machine, .. }: &Study, outcome: &O
 
     let relayed = |(channels, pattern): (&Channels, Pattern)| {
         let mut hops = channels.list.iter().flat_map(|channel| channel.hops(topology, pattern));
-        hops.any(|hop| hop.path.relay.is_some())
+        hops.any(|hop| hop.path.kind == ferrule_topo::PathKind::Nvb)
     };
     if nodes.iter().flat_map(|node| Pattern::ALL.map(|one| (node.channels(one), one))).any(relayed)
     {

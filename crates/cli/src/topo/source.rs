@@ -23,7 +23,7 @@ pub(crate) struct Source {
     /// Narrow the PCIe link above gpuN, netN or a bus id, as in gpu3=4; may be repeated
     #[arg(long, value_name = "DEVICE=LANES")]
     narrow_pcie: Vec<String>,
-    /// Let no GPU forward for another (NVB and PXN), as in Ferrule's own communicators
+    /// Let no GPU forward between two others (NVB), as in Ferrule's own communicators
     #[arg(long)]
     no_relay: bool,
 }
@@ -106,7 +106,7 @@ fn rules(settings: &Settings, relay: bool) -> anyhow::Result<Rules> {
     rules.p2p_level =
         if settings.p2p_disable { Some(PathKind::Loc) } else { level(&settings.p2p_level)? };
     rules.gdr_level = level(&settings.gdr_level)?;
-    (rules.nvb, rules.pxn) = (relay, relay && !settings.pxn_disable);
+    (rules.nvb, rules.pxn) = (relay, !settings.pxn_disable);
     Ok(rules)
 }
 

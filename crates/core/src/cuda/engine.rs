@@ -12,15 +12,17 @@ use ferrule_base::settings::Settings;
 use ferrule_cuda::{Capture, Context, Event, Function, Module, StreamHandle};
 use ferrule_graph::CostModel;
 use ferrule_kernels::cuda::{MAX_OPERANDS, MAX_THREADS, Status, WALK};
-use ferrule_transport::gpu::Connections;
+use ferrule_transport::gpu::{Connections, Fence, Loans, trim};
 use ferrule_transport::process::{Generation, PerProcess, lock};
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 /// How long an abort waits for kernels to let go of the user's buffers. One that has not started by
 /// then is behind the application's own work.
 const ABORT_WAIT: Duration = Duration::from_millis(500);
+/// How long the last destroy waits for peers to close their legacy handles of our memory.
+const LEASE_WAIT: Duration = Duration::from_millis(200);
 
 static CENSUS: PerProcess<Mutex<Census>> = PerProcess::new();
 
@@ -32,7 +34,8 @@ struct Census {
     remains: Vec<Parts>,
 }
 
-/// Frees what ended engines have left. It may wait for running kernels.
+/// Unmaps what ended engines have left, and returns their memory to the pool. It may wait for
+/// running kernels.
 pub(super) fn free_remains() {
     let is_idle = |parts: &mut Parts| !matches!(parts.launcher.last.is_reached(), Ok(false));
     let idle: Vec<_> = lock(CENSUS.get()).remains.extract_if(.., is_idle).collect();
@@ -49,7 +52,7 @@ pub(super) struct Launcher {
     /// For making one stream wait for another.
     pub bridge: Event,
     /// After the latest kernel, replayed or not.
-    last: Event,
+    last: Arc<Event>,
     /// After the latest kernel of the latest capture, and that capture's id.
     last_captured: (Event, Option<u64>),
     graph_mixing: bool,
@@ -75,11 +78,15 @@ impl Launcher {
             walk: module.function(WALK)?,
             most_threads: threads as u32 / 32 * 32,
             bridge: Event::new(context)?,
-            last: Event::new(context)?,
+            last: Event::new(context)?.into(),
             last_captured: (Event::new(context)?, None),
             graph_mixing: settings.graph_mixing,
             has_company: peers.any(|peer| terms.fabric.mailbox.shares_process(peer)),
         })
+    }
+
+    pub(super) fn fence(&self) -> Result<Fence> {
+        Ok(Fence::new(&self.context, self.last.clone())?)
     }
 }
 
@@ -122,6 +129,11 @@ impl Engine {
         &self.parts.planner.logbook.journal
     }
 
+    /// What registered buffers are lent through, for as long as the engine lives.
+    pub(crate) fn loans(&self) -> Weak<Loans> {
+        self.parts.planner.connections.loans.as_ref().map_or_else(Weak::new, Arc::downgrade)
+    }
+
     pub(crate) fn monitor(&self) -> Arc<Monitor> {
         self.monitor.clone()
     }
@@ -162,6 +174,9 @@ impl Engine {
         if capture.is_none() {
             planner.connections.wake();
             self.monitor.set_gpu_bytes(planner.connections.device_bytes());
+            if let Some(loans) = &planner.connections.loans {
+                loans.fence().after_launch(stream)?;
+            }
             return Ok(launcher.last.record(stream)?);
         }
         if launcher.graph_mixing {
@@ -193,9 +208,13 @@ impl Drop for Engine {
             return census.remains.push(parts);
         }
         drop(census);
+        let context = parts.launcher.context;
         drop(parts);
         if is_last {
             free_remains();
+            trim(None, LEASE_WAIT);
+        } else {
+            trim(Some(&context), Duration::ZERO);
         }
     }
 }

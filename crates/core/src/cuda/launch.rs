@@ -9,7 +9,7 @@ use super::logbook::Logbook;
 use crate::call::{Call, Route};
 use crate::{Error, Result};
 use ferrule_base::OpKind;
-use ferrule_cuda::{Capture, Context, StreamHandle};
+use ferrule_cuda::{Capture, Context, Profiler, StreamHandle};
 use ferrule_kernels::cuda::{MAX_QUEUES, WorkList};
 use std::cell::RefCell;
 use std::ops::Range;
@@ -40,6 +40,7 @@ struct Scratch {
 /// # Safety
 /// The calls' buffers stay valid until their streams have run them.
 pub(crate) unsafe fn launch(work: &mut [(&mut Engine, &[Call])]) -> Result<()> {
+    let _range = Profiler::attached().map(|profiler| profiler.range(title(work)));
     // One order on all ranks, since kernels on one stream run one after the other.
     work.sort_unstable_by_key(|(engine, _)| engine.parts.launcher.id);
     // SAFETY: the caller's promise.
@@ -48,6 +49,24 @@ pub(crate) unsafe fn launch(work: &mut [(&mut Engine, &[Call])]) -> Result<()> {
     SCRATCH
         .try_with(|kept| run(&mut kept.borrow_mut()))
         .unwrap_or_else(|_| run(&mut Scratch::default()))
+}
+
+/// What a profiler shows for a launch.
+#[cold]
+fn title(work: &[(&mut Engine, &[Call])]) -> String {
+    let mut calls = work.iter().flat_map(|(_, calls)| *calls);
+    match calls.next() {
+        Some(first)
+            if work.iter().all(|(_, calls)| calls.len() == 1)
+                && calls.all(|call| call.signature == first.signature) =>
+        {
+            format!("nccl{}", first.signature)
+        }
+        _ => format!(
+            "ncclGroupEnd({} calls)",
+            work.iter().map(|(_, calls)| calls.len()).sum::<usize>()
+        ),
+    }
 }
 
 fn stream_of(call: &Call) -> StreamHandle {
@@ -168,7 +187,7 @@ impl Scratch {
             for call in collectives(calls).take(wave.end).skip(wave.start).chain(transfers) {
                 // SAFETY: the caller's promise.
                 if !unsafe { copy_alone(engine, call) }? {
-                    threads = threads.max(engine.parts.planner.add(call, seat, list)?);
+                    threads = threads.max(engine.parts.planner.add(call, seat, list, capture)?);
                     if !streams.contains(&stream_of(call)) {
                         streams.push(stream_of(call));
                     }

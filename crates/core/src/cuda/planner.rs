@@ -3,14 +3,15 @@
 use super::logbook::{Load, Logbook, Meter};
 use super::stamp::stamp;
 use crate::Result;
-use crate::call::{Call, Route};
+use crate::call::{Call, Route, Span};
 use crate::journal::Method;
 use crate::raw::{Scalar, Tuning};
 use crate::tuner::Tuner;
 use ferrule_base::step::Schedule;
-use ferrule_base::{Algorithm, Channel, Collective, Fingerprint, Rank, Signature, info};
+use ferrule_base::{Algorithm, Channel, Collective, Fingerprint, Protocol, Rank, Signature, info};
+use ferrule_cuda::Capture;
 use ferrule_graph::{Choice, CostModel, Layout, Machine, geometry};
-use ferrule_kernels::cuda::{Factor, Reach, Surroundings, Task, WorkList, assemble};
+use ferrule_kernels::cuda::{Factor, Surroundings, Task, WorkList, assemble};
 use ferrule_kernels::host::Scaling;
 use ferrule_transport::gpu::{Connections, Sizes};
 use std::collections::HashMap;
@@ -107,8 +108,15 @@ impl Planner {
     }
 
     /// Adds `call` to `list`, as the launch's rank number `seat`. Gives the threads that it wants.
-    pub(super) fn add(&mut self, call: &Call, seat: u32, list: &mut WorkList) -> Result<u32> {
+    pub(super) fn add(
+        &mut self,
+        call: &Call,
+        seat: u32,
+        list: &mut WorkList,
+        capture: Option<Capture>,
+    ) -> Result<u32> {
         let Machine { ranks, deterministic, .. } = *self.plan.model.machine();
+        let loans = self.connections.loans.clone();
         let (parts, logbook) = self.parts_of(call)?;
         logbook.record(call, parts[0].method, parts.iter().map(|part| &part.load));
         let (bits, factor) = match call.scalar {
@@ -118,12 +126,18 @@ impl Planner {
         let scale = if deterministic { Scaling::deterministic } else { Scaling::new };
         // Each block of an all-to-all in place is overwritten while its peer may still be reading.
         let swaps = call.signature.collective == Collective::AllToAll && call.is_in_place();
+        let lends = !swaps && parts.iter().any(|part| part.task.lends);
+        let row = |Span { address, bytes }| match &loans {
+            Some(loans) if lends && bytes > 0 => {
+                loans.row(address as u64..(address + bytes) as u64, capture)
+            }
+            _ => Ok(0),
+        };
+        let rows = [row(call.input)?, row(call.output)?];
         for &Part { mut task, block, queue, .. } in parts {
             task.input += call.input.address as u64;
             task.output += call.output.address as u64;
-            if swaps {
-                task.reach = [Reach::NONE; 2];
-            }
+            (task.lends, task.loans) = (task.lends && lends, rows);
             if let Some((data, op)) = call.signature.reduction {
                 task.set_reduction(data, op, scale(data, op, bits, ranks), factor);
             }
@@ -172,9 +186,7 @@ impl Planner {
             part.task.fingerprint = Fingerprint::new(signature, 0);
             (part.task.input, part.task.output) = (start, start);
             // Lending makes a send wait for its receive, which one that fits its FIFO need not.
-            if own.bytes <= slot {
-                part.task.reach = [Reach::NONE; 2];
-            }
+            part.task.lends &= own.bytes > slot;
             part.queue = lane * sizes.stripes + stripe;
             part.block = sizes.channels + (lane + stripe * 2) % sizes.transfer_blocks;
             parts.push(part);
@@ -196,7 +208,7 @@ impl Planner {
         let Program { ref outline, mut task, width, ref meter } = self.programs[&(role, channel)];
         task.geometry = geometry(signature, outline, choice, Channel(channel));
         task.fingerprint = stamp(signature, choice);
-        task.reach = [Reach::CONTEXT; 2];
+        task.lends = choice.protocol == Protocol::Simple;
         task.set_protocol(choice.protocol);
         // A thread for each 16 bytes of a chunk, with LL128's eighth to spare; one for each operand.
         let threads = (task.geometry.chunk / 14) as u32;

@@ -7,12 +7,13 @@ use super::planner::Plan;
 use crate::rank::{Survey, Terms};
 use crate::{Error, Result};
 use ferrule_base::settings::Settings;
-use ferrule_base::{Channel, Protocol, Rank, info};
+use ferrule_base::{Protocol, Rank, info};
 use ferrule_graph::{ChannelLimits, CostModel, Machine};
 use ferrule_kernels::cuda::{MAX_OPERANDS, PROVE};
-use ferrule_transport::gpu::{Demand, Meeting, Policy, Sizes};
+use ferrule_transport::gpu::{Demand, Meeting, Policy, Sizes, trim};
 use std::collections::HashMap;
 use std::hash::Hash;
+use std::time::Duration;
 
 /// GB/s of link for which there is one channel: well under what a block can move.
 const CHANNEL_BANDWIDTH: f32 = 6.0;
@@ -33,7 +34,10 @@ impl Setup {
         engine::free_remains();
         let cards = terms.gpus.iter().map(|card| Card::read(card)).collect::<Result<Vec<_>>>()?;
         let machine = terms.limit(survey.machine());
-        let sizes = Sizes::new(demand(terms, &cards, &machine)?);
+        let mut atlas = survey.atlas(terms);
+        let sizes = Sizes::new(demand(terms, &cards, &machine, atlas.is_direct())?);
+        atlas.channels = sizes.channels;
+        atlas.explain(terms.rank, device.properties.multicast);
 
         // PTX does not promise what LL128 needs. NVLink between like GPUs gives it; elsewhere the
         // user must insist, by allowing nothing else.
@@ -69,9 +73,11 @@ impl Setup {
             shm: if terms.fabric.shared_memory { near } else { Vec::new() },
             ll128,
             mappable: settings.cumem_enable && device.properties.mappable_memory,
-            devices: (0..sizes.channels)
-                .map(|channel| survey.net_device(Channel(channel), terms.rank))
-                .collect(),
+            // Across PCIe, writing into a FIFO is faster than reading in place.
+            readers: if settings.local_register { atlas.nvlinked(terms.rank) } else { Vec::new() },
+            legacy_loans: settings.legacy_register,
+            clients: atlas.clients(terms.rank),
+            dma_buf: settings.dmabuf_enable,
             salt: terms.id,
         };
         let module = device.module()?;
@@ -84,8 +90,11 @@ impl Setup {
             sizes,
             salt: terms.id,
         };
-        let meeting =
-            Meeting::new(&terms.fabric, &device.context, module.function(PROVE)?, sizes, policy)?;
+        let (prove, fence) = (module.function(PROVE)?, launcher.fence()?);
+        let (context, routes) = (&device.context, Box::new(atlas));
+        let meeting = Meeting::new(&terms.fabric, context, prove, sizes, policy, routes, fence)?;
+        // Only now, so that this communicator has had its pick of what others left.
+        trim(Some(context), Duration::ZERO);
         Ok(Self { meeting, rest: Some((plan, launcher, Duty::new(terms))) })
     }
 
@@ -96,7 +105,7 @@ impl Setup {
     }
 }
 
-fn demand(terms: &Terms, cards: &[Card], machine: &Machine) -> Result<Demand> {
+fn demand(terms: &Terms, cards: &[Card], machine: &Machine, direct: bool) -> Result<Demand> {
     // Kernels are never promised to run together, so all that share a GPU must fit on it at once.
     let gpus = terms.hosts.iter().zip(cards).map(|(host, card)| (*host, card.uuid));
     let sharing = most_frequent(gpus);
@@ -119,6 +128,7 @@ fn demand(terms: &Terms, cards: &[Card], machine: &Machine) -> Result<Demand> {
         channels,
         local_ranks,
         blocks: multiprocessors / sharing,
+        direct,
         buffer_bytes: terms.buffer_bytes,
     })
 }

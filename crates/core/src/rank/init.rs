@@ -247,6 +247,7 @@ impl Init {
             }
             Stage::Gpu(setup, terms) => {
                 let Some(engine) = setup.poll()? else { return Ok(None) };
+                state.resources.loans.get_or_init(|| engine.loans());
                 state.admit(terms, engine.model(), Some(engine.monitor()));
                 return Ok(Some(Engine::Cuda(Box::new(engine))));
             }

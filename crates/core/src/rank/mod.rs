@@ -293,16 +293,18 @@ impl RankState {
         parts: impl Iterator<Item = (&'a Self, &'a [Call])>,
         launch: impl FnOnce(&mut [(&mut cuda::Engine, &[Call])]) -> Result<()>,
     ) -> Result<()> {
-        let mut parts: Vec<_> = parts.collect();
+        /// With room for a host's GPUs, so that a launch allocates nothing.
+        type List<T> = smallvec::SmallVec<[T; 16]>;
+        let mut parts: List<_> = parts.collect();
         // One order of locking for all threads.
-        parts.sort_by_key(|&(rank, _)| std::ptr::from_ref(rank));
-        let mut guards: Vec<_> = parts.iter().map(|(rank, _)| lock(&rank.work)).collect();
+        parts.sort_unstable_by_key(|&(rank, _)| std::ptr::from_ref(rank));
+        let mut guards: List<_> = parts.iter().map(|(rank, _)| lock(&rank.work)).collect();
         let engines =
             guards.iter_mut().zip(&parts).map(|(work, &(rank, calls))| match &mut work.engine {
                 Engine::Cuda(engine) => Ok((&mut **engine, calls)),
                 _ => Err(rank.refusal(ABORTED)),
             });
-        launch(&mut engines.collect::<Result<Vec<_>>>()?)
+        launch(&mut engines.collect::<Result<List<_>>>()?)
     }
 
     /// The microseconds that the cost model expects one group's calls to take.

@@ -4,10 +4,11 @@
 //! those plans, so that all join the same ones into the same rings and trees.
 
 use super::Terms;
+use crate::cuda::{Atlas, Wiring};
 use crate::{Error, Result};
 use ferrule_base::settings::Settings;
-use ferrule_base::{Channel, ErrorKind, Rank, info, stable_hash, warn};
-use ferrule_graph::plan::{HostPlan, Job, Options, Pattern, PlanCache, join};
+use ferrule_base::{ErrorKind, Rank, info, stable_hash, warn};
+use ferrule_graph::plan::{HostPlan, Job, Options, PlanCache, join};
 use ferrule_graph::{self as graph, Layout};
 use ferrule_topo::{BusId, Machine, P2p, PathKind, Port, Probe, Rules, Topology};
 use ferrule_transport::Joining;
@@ -35,6 +36,7 @@ struct Report {
     /// For each pair of the host's ranks, whether they may use P2P.
     p2p: Vec<Vec<bool>>,
     all_nvlink: bool,
+    wiring: Wiring,
 }
 
 type Card = Option<ferrule_transport::Result<Report>>;
@@ -118,19 +120,10 @@ impl Survey {
         self.reports.iter().all(|report| report.all_nvlink)
     }
 
-    /// The network device that `rank` uses on `channel`: the planned port beside it. A ring may
-    /// enter a node by one port and leave by another, and a tree has a port of its own.
-    pub(crate) fn net_device(&self, channel: Channel, rank: Rank) -> usize {
-        let ring = &self.job.rings.orders[channel.index() % self.job.rings.orders.len()];
-        let place = ring.iter().position(|&other| other == rank).unwrap_or_default();
-        let crosses = |step: usize| self.uses_network(rank, ring[(place + step) % ring.len()]);
-        let ports = |pattern| self.job.ports(pattern, channel, rank);
-        let port = match (crosses(1), crosses(ring.len() - 1)) {
-            (true, _) => ports(Pattern::Ring).map(|ports| ports.exit),
-            (false, true) => ports(Pattern::Ring).map(|ports| ports.entry),
-            (false, false) => ports(Pattern::Tree).map(|ports| ports.entry),
-        };
-        port.unwrap_or(0) as usize
+    /// What a GPU rank routes its connections by.
+    pub(crate) fn atlas(&self, terms: &Terms) -> Atlas {
+        let wirings = self.reports.iter().map(|report| report.wiring.clone());
+        Atlas::new(&self.job, wirings.zip(terms.ranks_by_host()).collect())
     }
 }
 
@@ -177,7 +170,7 @@ fn report(terms: &Terms, ranks: &[Rank], settings: &Settings) -> Result<Report> 
         p2p[from].push(verdict == P2p::Allowed);
         all_nvlink &= path.kind <= PathKind::Nvl;
     }
-    Ok(Report { plan: plan.to_bytes(), p2p, all_nvlink })
+    Ok(Report { plan: plan.to_bytes(), p2p, all_nvlink, wiring: Wiring::new(&machine, &topology) })
 }
 
 /// Host ranks need no plan, but their user may still ask what the machine looks like.
@@ -220,8 +213,8 @@ fn rules(terms: &Terms, settings: &Settings) -> Rules {
     rules.p2p_level =
         if terms.fabric.direct_reads { level(&settings.p2p_level) } else { Some(PathKind::Loc) };
     rules.gdr_level = level(&settings.gdr_level);
-    // No connection relays through a third GPU, so no plan may count on one.
-    (rules.pxn, rules.nvb) = (false, false);
+    // No P2P connection relays through a third GPU, so no plan may count on one.
+    (rules.pxn, rules.nvb) = (!settings.pxn_disable, false);
     rules
 }
 
@@ -236,36 +229,4 @@ fn dump(terms: &Terms, setting: &str, path: &Option<String>, text: impl FnOnce()
 
 fn setting_error(source: &str, cause: impl Display) -> Error {
     Error::usage(format_args!("{source}: {cause}"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_rank_that_crosses_between_nodes_uses_a_port_beside_it() {
-        let mut rules = Rules::default();
-        (rules.pxn, rules.nvb) = (false, false);
-        let topology = Topology::new(&Machine::dgx_a100(), &rules);
-        let plan = graph::plan::plan(&topology, &Options::for_hosts(2)).unwrap();
-        let ranks: Vec<Rank> = (0..16).map(Rank).collect();
-        let job = join(&[(&plan, &ranks[..8]), (&plan, &ranks[8..])]).unwrap();
-        let survey = Survey { job, reports: Vec::new(), seats: Vec::new() };
-
-        let (layout, mut crossings) = (survey.layout(), 0);
-        for channel in (0..survey.job.rings.orders.len() as u32).map(Channel) {
-            for &rank in &ranks {
-                let ((before, after), tree) =
-                    (layout.ring_neighbours(channel, rank), layout.tree(channel, rank));
-                let mut peers = [before, after].into_iter().chain(tree.parent).chain(tree.children);
-                if peers.any(|peer| survey.uses_network(rank, peer)) {
-                    let path =
-                        topology.gpu_to_net(rank.index() % 8, survey.net_device(channel, rank));
-                    assert!(path.kind <= PathKind::Pxb, "rank {rank} on {channel:?}: {path:?}");
-                    crossings += 1;
-                }
-            }
-        }
-        assert!(crossings >= 32, "{crossings}");
-    }
 }

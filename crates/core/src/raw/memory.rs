@@ -16,10 +16,11 @@ pub fn allocate(bytes: usize, config: &Config) -> Result<*mut u8> {
     if bytes == 0 {
         return Ok(std::ptr::null_mut());
     }
+    let settings = config.settings()?;
     let (address, owner): (usize, Box<dyn Send>) =
-        match open_gpu(config.device, Rank(0), &config.settings()?)? {
+        match open_gpu(config.device, Rank(0), &settings)? {
             Some(gpu) => {
-                let allocation: cuda::Allocation = gpu.allocate(bytes)?;
+                let allocation: cuda::Allocation = gpu.allocate(bytes, &settings)?;
                 (allocation.address(), Box::new(allocation))
             }
             None => {

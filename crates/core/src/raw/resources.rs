@@ -3,10 +3,11 @@
 use super::{Handle, Operator, Scalar};
 use crate::{Error, Result};
 use ferrule_base::{DataType, OpKind};
+use ferrule_transport::gpu::{Loans, Registration};
 use ferrule_transport::process::lock;
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, OnceLock, Weak};
 
 /// Numbers are never used again, on any communicator, so that a stale one is an error. They start
 /// past those of the built-in operators.
@@ -15,8 +16,10 @@ static NEXT_NUMBER: AtomicU64 = AtomicU64::new(256);
 #[derive(Default)]
 pub(crate) struct Resources {
     operators: Mutex<BTreeMap<i32, (DataType, Scalar)>>,
-    /// The address of each registered buffer.
-    registrations: Mutex<BTreeMap<u64, usize>>,
+    /// The address of each registered buffer, and on a GPU, its loan to the peers.
+    registrations: Mutex<BTreeMap<u64, (usize, Option<Registration>)>>,
+    /// Set at init, on a GPU rank that has peers to lend to.
+    pub loans: OnceLock<Weak<Loans>>,
 }
 
 impl Handle {
@@ -65,29 +68,45 @@ impl Handle {
 
     /// `ncclCommRegister` and `ncclCommWindowRegister`: the number of a new registration.
     ///
-    /// Any memory is accepted. Peers read it in place if they can map it, which depends on where it
-    /// came from, not on this call.
-    pub fn register(&self, address: usize) -> Result<u64> {
+    /// Any memory is accepted. On the host, peers read it in place if they can map it, which depends
+    /// on where it came from, not on this call. On a GPU they start to map it now.
+    pub fn register(&self, address: usize, bytes: usize) -> Result<u64> {
         self.0.membership()?;
+        let Resources { registrations, loans, .. } = &self.0.resources;
+        let range = address as u64..address.saturating_add(bytes) as u64;
+        let loans = loans.get().and_then(Weak::upgrade).filter(|_| !range.is_empty());
+        let loan = loans.map(|loans| loans.register(range));
         let number = NEXT_NUMBER.fetch_add(1, Ordering::Relaxed);
-        lock(&self.0.resources.registrations).insert(number, address);
+        lock(registrations).insert(number, (address, loan));
         Ok(number)
     }
 
     /// The address that was registered.
     pub fn registered(&self, number: u64) -> Result<usize> {
-        lock(&self.0.resources.registrations)
-            .get(&number)
-            .copied()
-            .ok_or_else(|| unknown_registration(number))
+        self.registration(number, |address, _| address)
+    }
+
+    /// How many peers have mapped a registered GPU buffer so far. Those that share this rank's
+    /// context need not.
+    pub fn readers(&self, number: u64) -> Result<usize> {
+        self.0.membership()?;
+        self.registration(number, |_, loan| loan.map_or(0, Registration::readers))
+    }
+
+    fn registration<T>(
+        &self,
+        number: u64,
+        read: impl FnOnce(usize, Option<&Registration>) -> T,
+    ) -> Result<T> {
+        let registrations = lock(&self.0.resources.registrations);
+        let found = registrations.get(&number).ok_or_else(|| unknown_registration(number));
+        found.map(|(address, loan)| read(*address, loan.as_ref()))
     }
 
     /// Ends a registration.
     pub fn deregister(&self, number: u64) -> Result<()> {
-        lock(&self.0.resources.registrations)
-            .remove(&number)
-            .map(drop)
-            .ok_or_else(|| unknown_registration(number))
+        let removed = lock(&self.0.resources.registrations).remove(&number);
+        removed.map(drop).ok_or_else(|| unknown_registration(number))
     }
 }
 

@@ -1,53 +1,7 @@
 //! Each test runs `ferrule-gpu-check`, which has its own deadline.
 
-use std::process::{Command, Output};
-
-/// Few channels with small slots, so that small calls still take several rounds.
-const SMALL: &str = "NCCL_MAX_NCHANNELS=2 NCCL_BUFFSIZE=8192";
-
-/// Runs `NAME=value … ARGUMENTS…` on four GPUs, unless it says otherwise.
-fn run(line: &str) -> (Output, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_ferrule-gpu-check"));
-    command.envs(ferrule_cuda_sim::environment().expect("the simulator is built"));
-    command.envs([("FERRULE_SIM_GPUS", "4"), ("NCCL_SOCKET_IFNAME", "lo")]);
-    // A busy machine must not pass for a deadlock.
-    command.env("FERRULE_SIM_PATIENCE", "60");
-    for word in line.split_whitespace() {
-        match word.split_once('=') {
-            Some((name, value)) => command.env(name, value),
-            None => command.arg(word),
-        };
-    }
-    if !line.contains("--bytes") {
-        command.args(["--bytes", "20480"]);
-    }
-    let output = command.output().expect("the checker starts");
-    let text = String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned();
-    (output, text)
-}
-
-#[track_caller]
-fn passes(line: &str) -> String {
-    let (output, text) = run(line);
-    assert!(output.status.success() && text.lines().all(is_no_report), "{line}\n{text}");
-    text
-}
-
-#[track_caller]
-fn fails(line: &str, words: &str) {
-    let (output, text) = run(line);
-    assert!(output.status.code() == Some(1) && text.contains(words), "{line}\n{text}");
-}
-
-/// Passes, with every connection made in one of `ways`, and each of those used.
-#[track_caller]
-fn passes_by(line: &str, ways: &[&str]) -> String {
-    let text = passes(&format!("NCCL_DEBUG=INFO {SMALL} {line}"));
-    let used = text.lines().filter_map(|line| Some(line.split_once("[gpu] via ")?.1));
-    let used: std::collections::BTreeSet<_> = used.collect();
-    assert_eq!(used, ways.iter().copied().collect(), "{line}");
-    text
-}
+use crate::harness::*;
+use std::process::Command;
 
 #[test]
 fn one_thread_drives_all_ranks() {
@@ -118,16 +72,78 @@ fn ranks_of_one_context_read_each_others_buffers_in_place() {
         let machine = format!("FERRULE_SIM_COUNTERS=1 FERRULE_SIM_GPUS={gpus}");
         let text =
             passes(&format!("{SMALL} {machine} NCCL_ALGO=TwoShot NCCL_PROTO=Simple all-reduce"));
-        let count = |name| -> Option<u64> {
-            let after = text.split_once(name)?.1;
-            after.split(|c: char| !c.is_ascii_digit()).find(|word| !word.is_empty())?.parse().ok()
-        };
-        count("device.store.bytes").expect("counters are printed")
-            + count("peer.store.bytes").unwrap_or(0)
+        counted(&text, |name| ["device.store.bytes", "peer.store.bytes"].contains(&name))
     };
     // Through FIFOs a rank stores its result, and as much again for its peer.
     let (lent, copied) = (stored(1), stored(2));
     assert!(lent * 3 < copied * 2, "{lent} bytes stored against {copied}");
+}
+
+#[test]
+fn registered_buffers_are_read_in_place() {
+    for (way, ranks) in [
+        ("--mode processes --mappable --hide-gpus", 3),
+        ("--mode processes NCCL_LEGACY_CUDA_REGISTER=1", 2),
+        ("--mode threads --mappable FERRULE_SIM_WEAK=3", 3),
+        ("--mode one-thread", 2),
+    ] {
+        let line = format!("--ranks {ranks} --readers {} registered", ranks - 1);
+        let text = passes(&format!("{SMALL} FERRULE_SIM_COUNTERS=1 {way} {line}"));
+        // Through FIFOs, nothing at all is loaded from a peer.
+        assert!(counted(&text, |name| name == "peer.load.bytes") > 500_000, "{way}\n{text}");
+    }
+}
+
+#[test]
+fn registered_buffers_that_peers_cannot_read_go_through_the_fifos() {
+    for (way, words) in [
+        ("--mode processes", "only with NCCL_LEGACY_CUDA_REGISTER=1"),
+        ("--mappable FERRULE_SIM_FAIL=cuMemImportFromShareableHandle:2", "cannot be read in place"),
+        ("NCCL_LOCAL_REGISTER=0", ""),
+        ("FERRULE_SIM_TOPOLOGY=pcie", ""),
+    ] {
+        let logs = "FERRULE_SIM_COUNTERS=1 NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=REG";
+        let text = passes(&format!("{SMALL} {logs} {way} registered"));
+        assert_eq!(counted(&text, |name| name == "peer.load.bytes"), 0, "{way}");
+        assert!(text.contains(words), "{way}\n{text}");
+    }
+}
+
+#[test]
+fn a_profiler_sees_each_launch_as_a_range() {
+    let text = passes(&format!("{SMALL} NVTX_INJECTION64_PATH=libsim-profiler.so streams"));
+    for range in ["ncclAllReduce(2001 x uint32, sum)", "ncclGroupEnd(4 calls)"] {
+        assert!(text.contains(&format!("range NCCL: {range}\n")), "{text}");
+    }
+    passes(&format!("{SMALL} NVTX_INJECTION64_PATH=/nowhere/libprofiler.so streams"));
+}
+
+#[test]
+fn a_cubin_beside_the_library_is_tried_before_the_ptx() {
+    let root = folder("cubins");
+    let [bin, kernels] = ["bin", "lib/ferrule"].map(|name| root.join(name));
+    [&bin, &kernels].into_iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
+    std::fs::hard_link(CHECKER, bin.join("check")).unwrap();
+    let cubin = kernels.join(ferrule_kernels::cuda::cubin_name(90).unwrap());
+    let header = [&b"\x7fELF"[..], &[0; 60]].concat();
+    let cut_short = [&header[..40], &[0xff; 24]].concat();
+    // The simulator runs no machine code, so it refuses one as an old driver would.
+    for (image, words) in [(header, "CUDA_ERROR_NO_BINARY_FOR_GPU"), (cut_short, "it is damaged")] {
+        std::fs::write(&cubin, image).unwrap();
+        let line = format!("{SMALL} NCCL_DEBUG=INFO streams");
+        let (output, text) = run_with(Command::new(bin.join("check")), &line);
+        let told = text.lines().find(|line| line.contains("kernels from PTX, not"));
+        assert!(output.status.success() && told.is_some_and(|line| line.contains(words)), "{text}");
+    }
+}
+
+#[test]
+fn hardware_that_could_reduce_in_its_switches_is_told_what_is_used() {
+    for (machine, is_told) in [("dgx-h100", true), ("dgx-a100", false)] {
+        let text =
+            passes(&format!("{SMALL} NCCL_DEBUG=INFO FERRULE_SIM_TOPOLOGY={machine} streams"));
+        assert_eq!(text.matches("NVLS is not supported").count(), usize::from(is_told), "{text}");
+    }
 }
 
 #[test]
@@ -173,6 +189,12 @@ fn eight_ranks_hold_under_32_mib_each_and_give_it_back() {
 }
 
 #[test]
+fn memory_is_not_freed_while_a_peer_has_it_open_by_legacy_handle() {
+    // The simulator reports such a free.
+    passes(&format!("{SMALL} NCCL_CUMEM_ENABLE=0 --ranks 3 --mode processes memory abort"));
+}
+
+#[test]
 fn faults_are_reported_and_abort_frees_the_streams() {
     passes(&format!("{SMALL} --ranks 3 --mode processes abort mismatch absence"));
 }
@@ -204,10 +226,4 @@ fn every_method_survives_weak_memory_on_every_layout() {
             "{SMALL} FERRULE_SIM_WEAK={seed} FERRULE_SIM_GPUS=8 {layout} --ranks 7 --limit 600 methods types transfers graphs"
         ));
     }
-}
-
-fn is_no_report(line: &str) -> bool {
-    !line.contains("cuda-sim[")
-        || line.contains("as FERRULE_SIM_FAIL asks")
-        || line.contains("]: kernels=")
 }

@@ -1,6 +1,7 @@
 //! The random programs that host ranks run, on simulated GPUs. `PROPTEST_CASES` and
 //! `PROPTEST_RNG_SEED` try others.
 
+use crate::harness::is_simulated;
 use crate::program::{Program, Script, programs};
 use anyhow::Result;
 use ferrule::raw::{self, Handle};
@@ -8,7 +9,6 @@ use ferrule::{Config, Device};
 use ferrule_cuda::{Buffer, Driver, Stream};
 use proptest::prelude::*;
 use proptest::test_runner::{self, RngSeed, TestRunner};
-use std::process::Command;
 use std::{env, thread};
 
 /// A rank's communicators, where it is a member, and what it has on its GPU.
@@ -63,7 +63,12 @@ fn drive(script: &Script, ranks: &[Rank]) -> Result<()> {
     Ok(())
 }
 
-fn run(program: &Program, script: &Script, one_thread: bool) -> Result<Vec<Vec<u8>>> {
+fn run(
+    program: &Program,
+    script: &Script,
+    one_thread: bool,
+    registering: u8,
+) -> Result<Vec<Vec<u8>>> {
     let (driver, mut ranks) = (Driver::load(None)?.expect("the simulator has GPUs"), Vec::new());
     for (number, bytes) in script.arenas.iter().enumerate() {
         let context = driver.device(number as u32 % driver.device_count()?)?.primary_context()?;
@@ -73,6 +78,11 @@ fn run(program: &Program, script: &Script, one_thread: bool) -> Result<Vec<Vec<u
     }
     for (which, members) in script.communicators.iter().enumerate() {
         for (handle, &member) in join(program, members, &ranks)?.into_iter().zip(members) {
+            // Peers map it while the first calls run.
+            if registering >> member & 1 == 1 {
+                let arena = &ranks[member].arena;
+                handle.register(arena.address() as usize, arena.bytes())?;
+            }
             ranks[member].handles[which] = Some(handle);
         }
     }
@@ -92,16 +102,8 @@ fn run(program: &Program, script: &Script, one_thread: bool) -> Result<Vec<Vec<u
 
 /// Runs the calling test again in a process that has the simulator, set up by `machine`.
 fn agree_with_the_model(seed: u64, machine: &[(&str, &str)]) {
-    if env::var_os("FERRULE_SIM_GPUS").is_none() {
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["--exact", thread::current().name().unwrap()]);
-        command.envs(ferrule_cuda_sim::environment().unwrap());
-        command.envs([("FERRULE_SIM_GPUS", "6"), ("FERRULE_SIM_PATIENCE", "60")]);
-        // The time-out is the deadline: it turns a hang into an error.
-        command.envs([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_TIMEOUT", "60")]);
-        let output = command.envs(machine.iter().copied()).output().unwrap();
-        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        return assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    if !is_simulated(machine) {
+        return;
     }
     let config = test_runner::Config {
         cases: 12,
@@ -112,11 +114,11 @@ fn agree_with_the_model(seed: u64, machine: &[(&str, &str)]) {
     };
     // Ranks that share a GPU are sure to run together only when one thread drives them.
     let shared = env::var("FERRULE_SIM_GPUS").is_ok_and(|gpus| gpus != "6");
-    let cases = (programs(6, 2, 40_000), any::<[bool; 2]>());
+    let cases = (programs(6, 2, 40_000), any::<[bool; 2]>(), any::<u8>());
     let mut runner = TestRunner::new(test_runner::contextualize_config(config));
-    let outcome = runner.run(&cases, |(program, [any_address, one_thread])| {
+    let outcome = runner.run(&cases, |(program, [any_address, one_thread], registering)| {
         let script = Script::new(&program, any_address);
-        let arenas = run(&program, &script, one_thread || shared);
+        let arenas = run(&program, &script, one_thread || shared, registering);
         let arenas = arenas.map_err(|error| TestCaseError::fail(error.to_string()))?;
         script.check(&arenas).map_err(TestCaseError::fail)
     });

@@ -42,22 +42,24 @@ impl FifoShape {
     }
 }
 
-/// The header of a Simple slice that lies in its slot.
+/// The header of a Simple slice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     /// The sender's call.
     pub fingerprint: Fingerprint,
     /// Bytes of data.
     pub length: u32,
+    /// The device address of the data, or 0 if it lies in its slot.
+    pub place: u64,
 }
 
 impl Header {
     /// The header of slice number `position`, once the slice is complete.
     pub fn poll(words: &[AtomicU64; 4], position: u64) -> Option<Self> {
         let words = words.each_ref().map(|word| word.load(Ordering::Acquire));
-        let [bytes, call, _, last] = words;
+        let [bytes, call, place, last] = words;
         let fingerprint = Fingerprint { bytes: bytes >> 8, call: call >> 8 | last >> 8 << 56 };
-        let header = Self { fingerprint, length: (last >> 32) as u32 };
+        let header = Self { fingerprint, length: (last >> 32) as u32, place: place >> 8 };
         words.iter().all(|word| *word as u8 == (position + 1) as u8).then_some(header)
     }
 
@@ -65,7 +67,7 @@ impl Header {
     pub fn post(self, words: &[AtomicU64; 4], position: u64) {
         let Fingerprint { bytes, call } = self.fingerprint;
         let last = u64::from(self.length) << 24 | (Protocol::Simple as u64) << 8 | call >> 56;
-        for (word, value) in words.iter().zip([bytes, call, 0, last]) {
+        for (word, value) in words.iter().zip([bytes, call, self.place, last]) {
             word.store(value << 8 | u64::from((position + 1) as u8), Ordering::Release);
         }
     }

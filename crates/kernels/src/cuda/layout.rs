@@ -13,6 +13,8 @@ pub const MAX_OPERANDS: u32 = 128;
 pub const MAX_QUEUES: u32 = 128;
 /// The most blocks that one rank has in a launch.
 pub const MAX_BLOCKS: u32 = 64;
+/// The fewest bytes of a slice that are worth a NIC reaching into device memory for.
+pub const LEAST_DIRECT: u32 = 8192;
 pub(super) const INLINE_WORDS: usize = 503;
 pub(super) const HEADER_AREA: u32 = 256;
 pub(super) const NO_PRE: u8 = 255;
@@ -40,16 +42,23 @@ macro_rules! words {
 }
 words!(Task, Link, Lane, Step, Operand, Program);
 
-/// Classes of memory, as bits. A sender lends a buffer if its class is one that the peer can read.
+/// What the far end of a connection can read of the sender's device memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
-pub struct Reach(pub u8);
+pub struct Reach(pub(super) u8);
 
 impl Reach {
-    /// No class: never lent.
+    /// Nothing.
     pub const NONE: Self = Self(0);
-    /// Readable by kernels of the same context, as every buffer of a call is.
-    pub const CONTEXT: Self = Self(1);
+    /// Every buffer of a call, since its kernels run in the same context.
+    pub const CONTEXT: Self = Self(255);
+    /// The slots whose address the proxy may put in the word after the credit.
+    pub const NIC: Self = Self(254);
+
+    /// The buffers for which word number `column` of [`Task::loans`] is set.
+    pub fn mapped(column: usize) -> Option<Self> {
+        u8::try_from(column + 1).ok().filter(|number| *number < Self::NIC.0).map(Self)
+    }
 }
 
 /// One call's part on one channel.
@@ -70,6 +79,9 @@ pub struct Task {
     pub original: u64,
     /// Zeroed device memory of the program's length, into which its first user copies it.
     pub cache: u64,
+    /// For the input and the output, 0 or the address of a row of words, one for each peer: 0, or
+    /// one more than what turns an address in the buffer into that peer's address for it.
+    pub loans: [u64; 2],
     /// The program's length in words.
     pub program_words: u32,
     /// Where the queue's next task starts in the work list, or 0.
@@ -78,16 +90,17 @@ pub struct Task {
     pub(super) op: u8,
     pub(super) scaling: u8,
     pub(super) protocol: u8,
-    /// The classes of the input and of the output.
-    pub reach: [Reach; 2],
-    pub(super) padding: [u8; 2],
+    /// Whether peers may read the buffers in place, where they can. Only under Simple.
+    pub lends: bool,
+    pub(super) padding: [u8; 3],
 }
 
 /// One direction of a connection, as one of its ends sees it.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Link {
-    /// The FIFO, laid out as [`FifoShape`](super::FifoShape) says.
+    /// The FIFO, laid out as [`FifoShape`](super::FifoShape) says. The word before it is 0 until
+    /// the sender recalls what it has lent.
     pub fifo: u64,
     /// The count of slices that the receiver is done with. It writes, and the sender reads.
     pub credit: u64,
@@ -97,12 +110,15 @@ pub struct Link {
     pub(super) position: u64,
     /// The kernel's: the count just after the last slice whose credit this task must wait for.
     pub(super) lent: u64,
+    /// The kernel's: this peer's words of the task's loans.
+    pub(super) shift: [u64; 2],
     pub(super) peer: u32,
     /// Slots in the FIFO: 2, 4 or 8.
     pub slots: u8,
     /// Bit `n` allows the protocol numbered `n`. Simple stands in for the others.
     pub protocols: u8,
-    /// Not 0: a task that sends here ends only once all its slices are credited.
+    /// Not 0: the far end is a proxy, and a task that sends here ends only once all its slices
+    /// are credited.
     pub drains: u8,
     /// What the receiver can read of the sender's memory.
     pub reach: Reach,

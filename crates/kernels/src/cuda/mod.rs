@@ -13,8 +13,8 @@ mod work;
 
 pub use fifo::{FifoShape, Header};
 pub use layout::{
-    Launch, Link, MAX_BLOCKS, MAX_OPERANDS, MAX_QUEUES, MAX_THREADS, Proof, Reach, Report, Status,
-    Task, Wait,
+    LEAST_DIRECT, Launch, Link, MAX_BLOCKS, MAX_OPERANDS, MAX_QUEUES, MAX_THREADS, Proof, Reach,
+    Report, Status, Task, Wait,
 };
 pub use program::{Direction, Surroundings, assemble};
 pub use work::{Factor, WorkList};
@@ -33,8 +33,23 @@ static PTX: [(u32, &str); 3] = [
     (70, concat!(include_str!("../../ptx/compute_70.ptx"), "\0")),
 ];
 
+/// The compute capabilities for which `cargo xtask dist` assembles cubins.
+const ASSEMBLED: [u32; 3] = [80, 90, 100];
+
+fn text(capability: u32) -> Option<&'static str> {
+    PTX.iter().find(|(least, _)| capability >= *least).map(|(_, ptx)| *ptx)
+}
+
 /// The kernels for a compute capability such as 90, unless it is older than 70.
 pub fn ptx(capability: u32) -> Option<&'static CStr> {
-    let (_, ptx) = PTX.iter().find(|(least, _)| capability >= *least)?;
-    CStr::from_bytes_with_nul(ptx.as_bytes()).ok()
+    CStr::from_bytes_with_nul(text(capability)?.as_bytes()).ok()
+}
+
+/// The name of the file, if there is to be one, that holds those kernels assembled. It has the
+/// digest from the head of the PTX, so that one from another version is never taken for it.
+pub fn cubin_name(capability: u32) -> Option<String> {
+    // A cubin runs on the later GPUs of its own generation only.
+    let target = ASSEMBLED.into_iter().find(|target| target / 10 == capability / 10)?;
+    let digest = text(target)?.lines().find_map(|line| line.strip_prefix("// digest "))?;
+    Some(format!("sm_{target}-{digest}.cubin"))
 }

@@ -24,6 +24,9 @@ fn the_layouts_are_those_that_the_ptx_was_compiled_with() {
         ("MAX_QUEUES", MAX_QUEUES),
         ("MAX_BLOCKS", MAX_BLOCKS),
         ("HEADER_AREA", HEADER_AREA),
+        ("REACH_CONTEXT", Reach::CONTEXT.0.into()),
+        ("REACH_NIC", Reach::NIC.0.into()),
+        ("LEAST_DIRECT", LEAST_DIRECT),
         ("NO_PRE", NO_PRE.into()),
         ("SEQUENCE_SHIFT", Fingerprint::SEQUENCE_SHIFT),
         ("PEER", Place::Peer as u32),
@@ -41,9 +44,9 @@ fn the_layouts_are_those_that_the_ptx_was_compiled_with() {
         Geometry { block, total, input_stride, output_stride, start, end, chunk, rounds }
         Task {
             geometry, input, output, fingerprint as "bytes", scalar, original, cache, program_words,
-            next, data as "type", op, scaling, protocol, reach
+            next, data as "type", op, scaling, protocol, loans, lends
         }
-        Link { fifo, credit, counter, position, lent, peer, slots, protocols, drains, reach }
+        Link { fifo, credit, counter, position, lent, peer, slots, protocols, drains, reach, shift }
         Lane { round, step, repetition, first_step, end_step }
         Step { first_operand, first_block, span, repeat, sources, sinks, pre, post, lends, lent }
         Operand { index, place }
@@ -68,8 +71,8 @@ fn the_layouts_are_those_that_the_ptx_was_compiled_with() {
 
 #[test]
 fn structures_that_are_sent_as_words_have_no_hidden_padding() {
-    assert_eq!(size_of::<Task>(), size_of::<Geometry>() + 7 * 8 + 2 * 4 + 8);
-    assert_eq!(size_of::<Link>(), 5 * 8 + 4 + 4);
+    assert_eq!(size_of::<Task>(), size_of::<Geometry>() + 9 * 8 + 2 * 4 + 8);
+    assert_eq!(size_of::<Link>(), 7 * 8 + 4 + 4);
     assert_eq!(size_of::<Lane>(), 8 + 4 * 4);
     assert_eq!(size_of::<Step>(), 4 * 4 + 8);
     assert_eq!(size_of::<Operand>(), 4 + 4);

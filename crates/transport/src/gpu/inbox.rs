@@ -1,5 +1,6 @@
 //! The memory that one peer writes to, on either side of handing it over.
 
+use super::slabs::Block;
 use crate::process::{Descriptor, PerProcess, lock};
 use crate::{Error, Mapping, Result};
 use ferrule_base::ErrorKind;
@@ -9,66 +10,57 @@ use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, Weak};
 
-/// The arenas of this process's ranks. Legacy IPC handles cannot be opened where they were made.
-static ARENAS: PerProcess<Mutex<Vec<Weak<Buffer>>>> = PerProcess::new();
+/// The blocks that this process's ranks have offered. Legacy IPC handles cannot be opened where
+/// they were made.
+static OFFERED: PerProcess<Mutex<Vec<Weak<Block>>>> = PerProcess::new();
 
 /// How a peer finds its inbox.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Offer {
-    /// In the arena that this process has at this address.
-    Local { arena: u64, offset: usize },
-    /// In an arena of this length, behind the letter's descriptor or else this legacy handle.
+    /// In the block that this process has at this address.
+    Local { block: u64, offset: usize },
+    /// In a slab of this length, behind this legacy handle or else the letter's second descriptor.
+    /// The first is the lease.
     Exported { bytes: usize, offset: usize, legacy: Vec<u8> },
     /// In host memory behind the letter's descriptor.
     Host,
 }
 
-/// Holding one keeps its memory alive, so a peer that leaves first takes nothing from under a kernel.
-/// CUDA does not promise that of legacy handles, which is one reason why they come second.
+/// Holding one keeps its memory alive, and out of other communicators' hands, so a peer that leaves
+/// first takes nothing from under a kernel. Offsets count from the start of the slab.
 pub(super) enum Inbox {
-    Device {
-        arena: Arc<Buffer>,
-        offset: usize,
-        way: &'static str,
-    },
+    /// Device memory of this process.
+    Local { block: Arc<Block>, offset: usize },
+    /// Of another. In this order, so that it is unmapped before its owner is told so.
+    Imported { slab: Buffer, offset: usize, lease: Option<Descriptor> },
     /// In this order, so that it is unlocked before it is unmapped.
     Host(Pinned, #[expect(dead_code, reason = "held for its drop")] Mapping),
 }
 
-/// Zeroed device memory for all of a rank's P2P inboxes.
-pub(super) fn arena(
-    context: &Context,
-    bytes: usize,
-    mappable: bool,
-    stream: &Stream,
-) -> Result<Arc<Buffer>> {
-    // Containers and virtual GPUs may refuse mappable memory that the driver says it has.
-    let mapped = mappable.then(|| Buffer::mappable(context, bytes).ok()).flatten();
-    let arena = Arc::new(mapped.map_or_else(|| Buffer::new(context, bytes), Ok)?);
-    arena.fill(0, bytes, 0, stream)?;
-    stream.synchronize()?;
-    let mut arenas = lock(ARENAS.get());
-    arenas.retain(|arena| arena.strong_count() > 0);
-    arenas.push(Arc::downgrade(&arena));
-    Ok(arena)
-}
-
 impl Inbox {
-    /// The part of `arena` at `offset`, offered to a peer in this process or another.
-    pub(super) fn in_arena(
-        arena: &Arc<Buffer>,
+    /// The part of `block` at `offset`, offered to a peer in this process or another.
+    pub(super) fn in_block(
+        block: &Arc<Block>,
         offset: usize,
         same_process: bool,
     ) -> Result<(Self, Offer, Vec<Descriptor>)> {
-        let exported = |legacy| Offer::Exported { bytes: arena.bytes(), offset, legacy };
-        let (offer, descriptors) = match same_process {
-            true => (Offer::Local { arena: arena.address(), offset }, Vec::new()),
-            false => match arena.export()? {
-                Export::Descriptor(file) => (exported(Vec::new()), vec![Descriptor::adopt(file)]),
-                Export::Legacy(handle) => (exported(handle.into()), Vec::new()),
-            },
+        let offset = block.range.start + offset;
+        let exported = |legacy| Offer::Exported { bytes: block.buffer.bytes(), offset, legacy };
+        let (offer, descriptors) = if same_process {
+            let mut offered = lock(OFFERED.get());
+            offered
+                .retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(block));
+            offered.push(Arc::downgrade(block));
+            (Offer::Local { block: block.address(), offset }, Vec::new())
+        } else {
+            match block.buffer.export()? {
+                Export::Descriptor(file) => {
+                    (exported(Vec::new()), vec![block.lease()?, Descriptor::adopt(file)])
+                }
+                Export::Legacy(handle) => (exported(handle.into()), vec![block.lease()?]),
+            }
         };
-        Ok((Self::Device { arena: arena.clone(), offset, way: "P2P" }, offer, descriptors))
+        Ok((Self::Local { block: block.clone(), offset }, offer, descriptors))
     }
 
     /// New pinned host memory, offered to a peer.
@@ -84,31 +76,34 @@ impl Inbox {
     pub(super) fn accept(
         context: &Context,
         offer: Offer,
-        descriptors: &[Descriptor],
+        descriptors: Vec<Descriptor>,
         bytes: usize,
     ) -> Result<Self> {
         let missing = |what| Error::new(ErrorKind::System, format_args!("the peer's {what}"));
-        let file = || descriptors.first().ok_or_else(|| missing("descriptor did not arrive"));
+        let absent = || missing("descriptor did not arrive");
+        let mut descriptors = descriptors.into_iter();
         match offer {
-            Offer::Host => Self::pin(context, Mapping::open(file()?, whole_pages(bytes))?),
-            Offer::Local { arena, offset } => {
-                let arenas: Vec<_> = lock(ARENAS.get()).iter().filter_map(Weak::upgrade).collect();
-                let found = arenas.into_iter().find(|found| found.address() == arena);
-                let arena = found.ok_or_else(|| missing("memory is gone"))?;
-                arena.grant(context)?;
-                Ok(Self::Device { arena, offset, way: "P2P/direct pointer" })
+            Offer::Host => {
+                let file = descriptors.next().ok_or_else(absent)?;
+                Self::pin(context, Mapping::open(&file, whole_pages(bytes))?)
+            }
+            Offer::Local { block, offset } => {
+                let all: Vec<_> = lock(OFFERED.get()).iter().filter_map(Weak::upgrade).collect();
+                let found = all.into_iter().find(|found| found.address() == block);
+                let block = found.ok_or_else(|| missing("memory is gone"))?;
+                block.buffer.grant(context)?;
+                Ok(Self::Local { block, offset })
             }
             Offer::Exported { bytes, offset, legacy } => {
-                let (export, way) = match legacy.try_into() {
-                    Ok(handle) => (Export::Legacy(handle), "P2P/IPC"),
+                let lease = descriptors.next();
+                let slab = match legacy.try_into() {
+                    Ok(handle) => Buffer::import(context, &Export::Legacy(handle), bytes)?,
                     Err(_) => {
-                        let copy = file()?.as_fd().try_clone_to_owned();
-                        let copy = copy.map_err(|cause| Error::system("map GPU memory", cause))?;
-                        (Export::Descriptor(copy), "P2P/CUMEM")
+                        let file = descriptors.next().ok_or_else(absent)?;
+                        Buffer::import_parts(context, &[(file.as_fd(), bytes)])?
                     }
                 };
-                let arena = Arc::new(Buffer::import(context, &export, bytes)?);
-                Ok(Self::Device { arena, offset, way })
+                Ok(Self::Imported { slab, offset, lease })
             }
         }
     }
@@ -119,10 +114,20 @@ impl Inbox {
         Ok(Self::Host(unsafe { Pinned::register(context, start, mapping.size()) }?, mapping))
     }
 
+    /// The slab that it lies in, if it is device memory.
+    pub(super) fn slab(&self) -> Option<&Buffer> {
+        match self {
+            Self::Local { block, .. } => Some(&block.buffer),
+            Self::Imported { slab, .. } => Some(slab),
+            Self::Host(..) => None,
+        }
+    }
+
     /// Where kernels find it.
     pub(super) fn address(&self) -> u64 {
         match self {
-            Self::Device { arena, offset, .. } => arena.address() + *offset as u64,
+            Self::Local { block, offset } => block.buffer.address() + *offset as u64,
+            Self::Imported { slab, offset, .. } => slab.address() + *offset as u64,
             Self::Host(pinned, _) => pinned.address(),
         }
     }
@@ -130,20 +135,31 @@ impl Inbox {
     /// How it is reached, in NCCL's words.
     pub(super) fn way(&self) -> &'static str {
         match self {
-            Self::Device { way, .. } => way,
+            Self::Local { .. } => "P2P/direct pointer",
+            Self::Imported { slab, .. } if slab.is_mappable() => "P2P/CUMEM",
+            Self::Imported { .. } => "P2P/IPC",
             Self::Host(..) => "SHM",
         }
     }
 
-    /// Whether it lies in `context`'s own memory.
-    pub(super) fn belongs_to(&self, context: &Context) -> bool {
-        matches!(self, Self::Device { arena, way: "P2P/direct pointer", .. } if arena.context() == context)
+    /// The context whose memory it is, if that is one of this process.
+    pub(super) fn owner(&self) -> Option<Context> {
+        match self {
+            Self::Local { block, .. } => Some(*block.buffer.context()),
+            _ => None,
+        }
+    }
+
+    /// Whether it was opened by a handle that came with no lease, as where descriptors cannot pass.
+    pub(super) fn is_unleased(&self) -> bool {
+        matches!(self, Self::Imported { lease: None, .. })
     }
 
     /// Its first bytes, which the peer has finished writing.
     pub(super) fn read(&self, start: &mut [u8], stream: &Stream) -> Result<()> {
         match self {
-            Self::Device { arena, offset, .. } => arena.read(*offset, start, stream)?,
+            Self::Local { block, offset } => block.buffer.read(*offset, start, stream)?,
+            Self::Imported { slab, offset, .. } => slab.read(*offset, start, stream)?,
             // SAFETY: an inbox is longer than its proof, and nothing writes there any more.
             Self::Host(pinned, _) => unsafe {
                 pinned.pointer().as_ptr().copy_to_nonoverlapping(start.as_mut_ptr(), start.len());

@@ -5,19 +5,23 @@
 //! their verdict. A rank sends its last verdict after its last call that could wait for a kernel,
 //! so once it has all the others', it may launch kernels that spin.
 
-use super::inbox::{self, Inbox, Offer};
+use super::direct::Rings;
+use super::inbox::{Inbox, Offer};
+use super::loans::Partner;
 use super::proxy::Proxy;
 use super::sizes::PROOF_BYTES;
-use super::{Connections, DevicePool, HostPool, Neighbour, Sizes};
-use crate::process::Descriptor;
+use super::slabs::Block;
+use super::{Connections, DevicePool, Fence, HostPool, Loans, Neighbour, Place, Routes, Sizes};
 use crate::{Error, Fabric, Letter, Result, Tag};
 use ferrule_base::{ErrorKind, Protocol, Rank, warn};
-use ferrule_cuda::{Buffer, Context, Function, Stream};
+use ferrule_cuda::{Context, Function, Stream};
 use ferrule_kernels::cuda::{Proof, Reach};
-use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 const TAG: Tag = Tag::Gpu(0);
+/// What memory that a NIC registers is aligned to.
+const PAGE: usize = 4096;
 const P2P_ADVICE: &str = "If the GPUs should reach each other, the usual causes are PCIe ACS and \
     the IOMMU: disable ACS on the switches above them, or boot with iommu=pt. NCCL_P2P_DISABLE=1 \
     skips the attempt";
@@ -32,8 +36,14 @@ pub struct Policy {
     pub ll128: bool,
     /// Whether to share device memory by descriptor rather than by legacy handle.
     pub mappable: bool,
-    /// For each channel, modulo their number, the network device. Not empty.
-    pub devices: Vec<usize>,
+    /// The peers that may map and read this rank's registered buffers, if P2P is proved.
+    pub readers: Vec<Rank>,
+    /// Whether that includes memory that other processes can open only by legacy handle.
+    pub legacy_loans: bool,
+    /// The peers that send through this rank's GPU, each with the rings that it needs for that.
+    pub clients: Vec<(Rank, u32)>,
+    /// Whether to hand NICs device memory as a dma-buf, where they take it.
+    pub dma_buf: bool,
     /// Random, and the same on all ranks.
     pub salt: u64,
 }
@@ -57,6 +67,8 @@ struct Attempt {
     letter: Option<Letter>,
     ours: Option<Inbox>,
     theirs: Option<Inbox>,
+    /// Where in their slabs the two sides have set rings aside for each other: ours, then theirs.
+    rings: [Range<usize>; 2],
     /// The first thing that went wrong, on either side.
     fault: Option<Error>,
 }
@@ -68,7 +80,9 @@ pub struct Meeting {
     prove: Function,
     stream: Stream,
     policy: Policy,
-    arena: Option<Arc<Buffer>>,
+    /// The inboxes of the peers in `policy.p2p`, then the rings.
+    block: Option<Arc<Block>>,
+    fence: Option<Fence>,
     attempts: Vec<Attempt>,
     way: Way,
     awaiting: Awaiting,
@@ -83,6 +97,8 @@ impl Meeting {
         prove: Function,
         sizes: Sizes,
         policy: Policy,
+        routes: Box<dyn Routes>,
+        fence: Fence,
     ) -> Result<Self> {
         let mailbox = &fabric.mailbox;
         let peers =
@@ -93,36 +109,61 @@ impl Meeting {
         let networked = (remote.len() + stranded) * (sizes.channels as usize + 1);
 
         let stream = Stream::new(context)?;
-        let arena = match policy.p2p.len() * sizes.inbox_bytes() {
-            0 => None,
-            bytes => Some(inbox::arena(context, bytes, policy.mappable, &stream)?),
+        let inboxes = (policy.p2p.len() * sizes.inbox_bytes()).next_multiple_of(PAGE);
+        let shared = inboxes + sizes.rings as usize * sizes.ring_bytes();
+        let scratch = sizes.channels as usize * sizes.scratch_bytes();
+        let mut device_pool = DevicePool::new(context, policy.mappable)?;
+        let block = (mailbox.members().len() > 1).then(|| device_pool.reserve(shared, scratch));
+        let block = block.transpose()?;
+
+        // Those who send through this GPU share up to half of its rings.
+        let start = block.as_ref().map_or(0, |block| block.range.start);
+        let mut rings = start + inboxes..start + shared;
+        let share = (sizes.rings / 2 / policy.clients.len().max(1) as u32).max(1);
+        let attempt = |peer| {
+            let client = policy.clients.iter().find(|(client, _)| *client == peer);
+            let wanted = client.map_or(0, |(_, count)| share.min(*count)) as usize;
+            let ours = rings.end - rings.len().min(wanted * sizes.ring_bytes())..rings.end;
+            rings.end = ours.start;
+            Attempt {
+                peer,
+                letter: None,
+                ours: None,
+                theirs: None,
+                rings: [ours, 0..0],
+                fault: None,
+            }
         };
-        let mut device_pool = DevicePool::new(context)?;
-        if mailbox.members().len() > 1 {
-            device_pool.reserve(sizes.channels as usize * sizes.scratch_bytes())?;
-        }
-        let proxy = Proxy::new(mailbox.clone(), sizes.fifo.slot_bytes);
+        let attempts = local.into_iter().map(attempt).collect();
+        let slot_bytes = sizes.fifo.slot_bytes as usize;
+        let own = |block: &Arc<Block>| Rings::new(&block.buffer, rings, slot_bytes, policy.dma_buf);
+
+        let proxy = Proxy::new(mailbox.clone(), context, sizes.fifo.slot_bytes);
+        let pinned = proxy.reserve(networked) + Loans::table_bytes(policy.readers.len());
         let connections = Connections {
-            fabric: Fabric { slot_bytes: sizes.fifo.slot_bytes as usize, ..fabric.clone() },
+            fabric: Fabric { slot_bytes, ..fabric.clone() },
             sizes,
-            neighbours: HashMap::new(),
-            links: HashMap::new(),
-            devices: policy.devices.clone(),
-            arena_bytes: arena.as_ref().map_or(0, |arena| arena.bytes()),
+            neighbours: Default::default(),
+            links: Default::default(),
+            routes,
+            routed: Default::default(),
+            rings: Vec::from_iter(block.as_ref().map(own).map(|rings| (Place::Gpu, rings))),
+            has_warned: Arc::default(),
+            loans: None,
             rejected: Vec::new(),
             device_pool,
-            host_pool: HostPool::new(context, proxy.reserve(networked))?,
+            host_pool: HostPool::new(context, pinned)?,
             proxy,
         };
-        let attempt = |peer| Attempt { peer, letter: None, ours: None, theirs: None, fault: None };
         let mut meeting = Self {
             connections: Some(connections),
             context: *context,
             prove,
             stream,
             policy,
-            arena,
-            attempts: local.into_iter().map(attempt).collect(),
+            block,
+            fence: Some(fence),
+            attempts,
             way: Way::P2p,
             awaiting: Awaiting::Offers,
         };
@@ -150,6 +191,7 @@ impl Meeting {
                     if self.way == Way::Shm {
                         return Ok(self.connections.take());
                     }
+                    self.open_short_cuts()?;
                     self.way = Way::Shm;
                     self.offer();
                     Awaiting::Offers
@@ -162,11 +204,11 @@ impl Meeting {
         let Connections { fabric, sizes, neighbours, .. } = held(&mut self.connections);
         for attempt in &mut self.attempts {
             let (peer, bytes) = (attempt.peer, sizes.inbox_bytes());
-            let made = match (self.way, &self.arena) {
-                (Way::P2p, Some(arena)) => {
+            let made = match (self.way, &self.block) {
+                (Way::P2p, Some(block)) => {
                     let place = self.policy.p2p.iter().position(|other| *other == peer);
                     let near = fabric.mailbox.shares_process(peer);
-                    place.map(|place| Inbox::in_arena(arena, place * bytes, near))
+                    place.map(|place| Inbox::in_block(block, place * bytes, near))
                 }
                 (Way::Shm, _)
                     if self.policy.shm.contains(&peer) && !neighbours.contains_key(&peer) =>
@@ -175,14 +217,14 @@ impl Meeting {
                 }
                 _ => None,
             };
-            let (offer, descriptors): (Option<Offer>, Vec<Descriptor>) = match attempt.note(made) {
+            let (offer, descriptors) = match attempt.note(made) {
                 Some((inbox, offer, descriptors)) => {
                     attempt.ours = Some(inbox);
                     (Some(offer), descriptors)
                 }
                 None => (None, Vec::new()),
             };
-            fabric.mailbox.send_value(peer, TAG, &offer, descriptors);
+            fabric.mailbox.send_value(peer, TAG, &(offer, &attempt.rings[0]), descriptors);
         }
     }
 
@@ -191,11 +233,12 @@ impl Meeting {
         let token = token(self.policy.salt, fabric.mailbox.rank());
         for attempt in &mut self.attempts {
             let letter = attempt.take_letter();
-            let offer = letter.value::<Option<Offer>>()?.filter(|_| attempt.ours.is_some());
+            let (offer, rings): (Option<Offer>, _) = letter.value()?;
             let accept = |offer| {
-                Inbox::accept(&self.context, offer, &letter.descriptors, sizes.inbox_bytes())
+                Inbox::accept(&self.context, offer, letter.descriptors, sizes.inbox_bytes())
             };
-            attempt.theirs = attempt.note(offer.map(accept));
+            attempt.theirs = attempt.note(offer.filter(|_| attempt.ours.is_some()).map(accept));
+            attempt.rings[1] = rings;
             if let Some(inbox) = &attempt.theirs {
                 let (proof, threads) =
                     (Proof { address: inbox.address(), token }, PROOF_BYTES / 16);
@@ -205,7 +248,8 @@ impl Meeting {
         }
         self.stream.synchronize()?;
         for attempt in &self.attempts {
-            fabric.mailbox.send_value(attempt.peer, TAG, &attempt.theirs.is_some(), Vec::new());
+            let mapped = attempt.theirs.as_ref().map(Inbox::is_unleased);
+            fabric.mailbox.send_value(attempt.peer, TAG, &mapped, Vec::new());
         }
         Ok(())
     }
@@ -213,8 +257,11 @@ impl Meeting {
     fn check_tokens(&mut self) -> Result<()> {
         let mailbox = &held(&mut self.connections).fabric.mailbox;
         for attempt in &mut self.attempts {
-            let written: bool = attempt.take_letter().value()?;
-            if let Some(inbox) = attempt.ours.as_ref().filter(|_| written) {
+            let is_unleased: Option<bool> = attempt.take_letter().value()?;
+            if let (Some(true), Some(block)) = (is_unleased, &self.block) {
+                block.lose_track();
+            }
+            if let (Some(_), Some(inbox)) = (is_unleased, &attempt.ours) {
                 let mut found = [0; PROOF_BYTES];
                 inbox.read(&mut found, &self.stream)?;
                 let expected = (token(self.policy.salt, attempt.peer)..).flat_map(u64::to_le_bytes);
@@ -240,8 +287,11 @@ impl Meeting {
                 (Some(ours), Some(theirs)) if mapped && fault.is_none() => {
                     let ll128 = self.policy.ll128 && self.way == Way::P2p;
                     let protocols = !(u8::from(!ll128) << Protocol::LowLatency128 as u8);
-                    let reach =
-                        if theirs.belongs_to(&self.context) { Reach::CONTEXT } else { Reach::NONE };
+                    let reach = if theirs.owner() == Some(self.context) {
+                        Reach::CONTEXT
+                    } else {
+                        Reach::NONE
+                    };
                     connections
                         .neighbours
                         .insert(peer, Neighbour { ours, theirs, protocols, reach });
@@ -259,6 +309,37 @@ impl Meeting {
                 }
                 None => {}
             }
+        }
+        Ok(())
+    }
+
+    /// Sets up loans and PXN with the neighbours so far, which are those that P2P reaches.
+    fn open_short_cuts(&mut self) -> Result<()> {
+        let Connections { fabric, neighbours, rings, loans, host_pool, .. } =
+            held(&mut self.connections);
+        let (policy, mut partners) = (&self.policy, Vec::new());
+        for Attempt { peer, rings: [_, theirs], .. } in &self.attempts {
+            let Some(neighbour) = neighbours.get_mut(peer) else { continue };
+            let context = neighbour.theirs.owner();
+            // No NIC registers memory that was opened by legacy handle.
+            if let Some(slab) = neighbour.theirs.slab()
+                && (slab.is_mappable() || context.is_some())
+            {
+                let relayed = Rings::new(slab, theirs.clone(), fabric.slot_bytes, policy.dma_buf);
+                rings.push((Place::Relay(*peer), relayed));
+            }
+            if let Some(reach) = Reach::mapped(partners.len())
+                && neighbour.reach == Reach::NONE
+                && policy.readers.contains(peer)
+            {
+                neighbour.reach = reach;
+                partners.push(Partner { rank: *peer, context });
+            }
+        }
+        if let Some(fence) = self.fence.take().filter(|_| !partners.is_empty()) {
+            let table = host_pool.take(Loans::table_bytes(partners.len()))?;
+            let (mailbox, legacy) = (&fabric.mailbox, policy.legacy_loans);
+            *loans = Some(Loans::start(&self.context, mailbox, partners, table, legacy, fence)?);
         }
         Ok(())
     }

@@ -4,26 +4,37 @@
 //! happens at init: a [`Meeting`] gives each pair of ranks on a host their FIFOs for every channel,
 //! in device memory (P2P) or else in pinned host memory (SHM). Other peers are reached through a
 //! FIFO in host memory and a proxy thread (NET), which connects behind the kernel's back. Asking
-//! for a link therefore never waits for a peer.
+//! for a link therefore never waits for a peer. [`Loans`] and GPUDirect lanes are short cuts past
+//! those FIFOs, which kernels take once they are there.
 
+mod direct;
 mod inbox;
+mod lease;
+mod loans;
 mod meeting;
 mod pool;
 mod proxy;
+mod relay;
 mod sizes;
+mod slabs;
 
+pub use direct::{Place, Route, Routes};
+pub use loans::{Fence, Loans, Registration};
 pub use meeting::{Meeting, Policy};
 pub use pool::{DevicePool, HostPool, Piece};
 pub use proxy::Health;
 pub use sizes::{Demand, Sizes};
+pub use slabs::trim;
 
 use crate::{Error, Fabric, Result};
+use direct::{Lane, Ring, Rings};
 use ferrule_base::{Channel, ErrorKind, Protocol, Rank, info};
 use ferrule_kernels::cuda::{Direction, Link, Reach};
 use inbox::Inbox;
 use proxy::Proxy;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 impl From<ferrule_cuda::Error> for Error {
     fn from(error: ferrule_cuda::Error) -> Self {
@@ -50,10 +61,14 @@ pub struct Connections {
     neighbours: HashMap<Rank, Neighbour>,
     /// Both directions, for each peer and channel in use.
     links: HashMap<(Rank, u32), [Link; 2]>,
-    /// For each channel, the network device.
-    devices: Vec<usize>,
-    /// Device memory that peers write to.
-    arena_bytes: usize,
+    routes: Box<dyn Routes>,
+    /// The directions of network connections that are in use.
+    routed: HashSet<(Rank, u32, Direction)>,
+    /// Device memory for lanes: on this rank's GPU, and on those of the neighbours that relay for it.
+    rings: Vec<(Place, Rings)>,
+    has_warned: Arc<AtomicBool>,
+    /// `None` where no peer could read this rank's buffers by mapping them.
+    pub loans: Option<Arc<Loans>>,
     /// Inboxes that failed their proof. Unmapping them could wait for a peer's first kernel.
     rejected: Vec<Inbox>,
     /// Device memory for this rank's kernels alone.
@@ -69,7 +84,38 @@ impl Connections {
             let links = self.connect(peer, channel)?;
             self.links.insert((peer, channel), links);
         }
+        if !self.is_neighbour(peer) && self.routed.insert((peer, channel, direction)) {
+            self.open_lane(peer, channel, direction)?;
+        }
         Ok(self.links[&(peer, channel)][direction as usize])
+    }
+
+    /// Starts a lane, if the NIC at either end reaches into a GPU.
+    fn open_lane(&mut self, peer: Rank, channel: u32, direction: Direction) -> Result<()> {
+        let (rank, is_send) = (self.fabric.mailbox.rank(), direction == Direction::Send);
+        let back = if is_send { Direction::Receive } else { Direction::Send };
+        let mut route = self.routes.route(rank, peer, channel, direction);
+        if [route, self.routes.route(peer, rank, channel, back)].map(|end| end.place)
+            == [Place::Host; 2]
+        {
+            return Ok(());
+        }
+        let rings = self.rings.iter_mut().find(|(place, _)| *place == route.place);
+        let on_device = rings.and_then(|(_, rings)| rings.take());
+        route.place = if on_device.is_some() { route.place } else { Place::Host };
+        let ring = match on_device {
+            Some(ring) => ring,
+            None if is_send => self.proxy.staging(peer, channel),
+            None => {
+                let memory = self.host_pool.take(self.sizes.ring_bytes())?;
+                Ring::on_host(memory.pointer().as_ptr(), memory.address(), self.fabric.slot_bytes)
+            }
+        };
+        if is_send && route.place != Place::Host {
+            self.links.entry((peer, channel)).and_modify(|[_, send]| send.reach = Reach::NIC);
+        }
+        let end = (peer, channel, direction);
+        self.proxy.add_lane(end, Lane::new(&self.fabric, end, route, ring, &self.has_warned))
     }
 
     fn connect(&mut self, peer: Rank, channel: u32) -> Result<[Link; 2]> {
@@ -86,15 +132,17 @@ impl Connections {
             for (link, (receiver, sender)) in links.iter_mut().zip([(ours, theirs), (theirs, ours)])
             {
                 (link.fifo, link.credit) = (receiver.address() + fifo, sender.address() + credit);
-                (link.protocols, link.reach) = (*protocols, *reach);
-                link.slots = self.sizes.fifo.slots as u8;
+                (link.protocols, link.slots) = (*protocols, self.sizes.fifo.slots as u8);
             }
+            links[Direction::Send as usize].reach = *reach;
             let (rank, way) = (self.fabric.mailbox.rank(), theirs.way());
             info!(Init, "Channel {number:02}/{set} : {rank}[gpu] -> {peer}[gpu] via {way}");
         } else {
-            let device = self.devices[channel as usize % self.devices.len()];
+            let rank = self.fabric.mailbox.rank();
+            let device = self.routes.device(rank, peer, channel);
+            self.proxy.settle(|| self.routes.cpus(rank, device))?;
             let wire = self.fabric.net_link(peer, Channel(set * Channel::LIMIT + number), device);
-            let fifos = self.proxy.add(peer, wire, &mut self.host_pool)?;
+            let fifos = self.proxy.add(peer, channel, wire, &mut self.host_pool)?;
             for (link, fifo) in links.iter_mut().zip(fifos) {
                 (link.fifo, link.credit, link.slots) = fifo;
                 link.protocols = 1 << Protocol::Simple as u8;
@@ -115,7 +163,7 @@ impl Connections {
 
     /// The device memory that this rank has allocated.
     pub fn device_bytes(&self) -> usize {
-        self.arena_bytes + self.device_pool.bytes()
+        self.device_pool.bytes()
     }
 
     /// What the proxy has to tell.
@@ -134,8 +182,9 @@ impl Connections {
         self.proxy.replay_token()
     }
 
-    /// Ends the proxy and closes its connections. It makes no CUDA call.
+    /// Ends the proxy, closes its connections and withdraws all loans. It waits for no kernel.
     pub fn disconnect(&mut self) {
+        self.loans.iter().for_each(|loans| loans.close());
         self.proxy.stop();
     }
 }

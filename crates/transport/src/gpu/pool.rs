@@ -2,7 +2,9 @@
 //!
 //! Growing may wait for running kernels, so each pool starts large enough for all but huge jobs.
 
-use ferrule_cuda::{Buffer, Context, Pinned, Result, Stream};
+use super::slabs::Block;
+use crate::Result;
+use ferrule_cuda::{Context, Pinned, Stream};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -10,46 +12,50 @@ use std::sync::Arc;
 const ALIGNMENT: usize = 128;
 const SLAB: usize = 512 << 10;
 
-/// Zeroed device memory that only this rank's kernels touch.
+/// A rank's share of its GPU's pool, handed out as zeros.
 pub struct DevicePool {
-    slabs: Vec<Buffer>,
+    blocks: Vec<Arc<Block>>,
+    /// Of the last block.
     used: usize,
+    mappable: bool,
     stream: Stream,
     context: Context,
 }
 
 impl DevicePool {
-    pub(super) fn new(context: &Context) -> Result<Self> {
-        Ok(Self { slabs: Vec::new(), used: 0, stream: Stream::new(context)?, context: *context })
+    pub(super) fn new(context: &Context, mappable: bool) -> Result<Self> {
+        let stream = Stream::new(context)?;
+        Ok(Self { blocks: Vec::new(), used: 0, mappable, stream, context: *context })
     }
 
-    /// Makes room for `bytes` more than programs and counters usually need.
-    pub(super) fn reserve(&mut self, bytes: usize) -> Result<()> {
-        self.grow(bytes + SLAB)
+    /// Takes a block whose first `shared` bytes are the caller's to offer to peers and NICs. After
+    /// them come `own` bytes more than programs and counters usually need.
+    pub(super) fn reserve(&mut self, shared: usize, own: usize) -> Result<Arc<Block>> {
+        let block = self.grow(shared + own + SLAB)?;
+        self.used = shared.next_multiple_of(ALIGNMENT);
+        Ok(block)
     }
 
-    /// The address of `bytes` of zeros.
+    /// The address of `bytes` of zeros, for this rank's kernels alone.
     pub fn take(&mut self, bytes: usize) -> Result<u64> {
         let bytes = bytes.next_multiple_of(ALIGNMENT);
-        if self.slabs.last().is_none_or(|slab| self.used + bytes > slab.bytes()) {
-            self.grow(bytes.max(4 * SLAB))?;
+        if self.blocks.last().is_none_or(|block| self.used + bytes > block.range.len()) {
+            self.grow(bytes.max(SLAB))?;
         }
         self.used += bytes;
-        Ok(self.slabs[self.slabs.len() - 1].address() + (self.used - bytes) as u64)
+        Ok(self.blocks[self.blocks.len() - 1].address() + (self.used - bytes) as u64)
     }
 
     /// All that it holds.
     pub fn bytes(&self) -> usize {
-        self.slabs.iter().map(Buffer::bytes).sum()
+        self.blocks.iter().map(|block| block.range.len()).sum()
     }
 
-    fn grow(&mut self, bytes: usize) -> Result<()> {
-        let slab = Buffer::new(&self.context, bytes)?;
-        slab.fill(0, bytes, 0, &self.stream)?;
-        self.stream.synchronize()?;
-        self.slabs.push(slab);
+    fn grow(&mut self, bytes: usize) -> Result<Arc<Block>> {
+        let block = Arc::new(Block::new(&self.context, bytes, self.mappable, &self.stream)?);
+        self.blocks.push(block.clone());
         self.used = 0;
-        Ok(())
+        Ok(block)
     }
 }
 

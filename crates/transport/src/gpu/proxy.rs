@@ -1,20 +1,23 @@
 //! The thread that stands in for peers on the network.
 //!
-//! To a kernel it is the far end of two FIFOs in pinned host memory. It copies slices between those
-//! and a network [`Link`], and makes no CUDA call.
+//! It polls a [`Relay`] for each connection, on the CPUs next to its NIC, and makes no CUDA call
+//! that could wait.
 
-use super::sizes::CREDIT_BYTES;
-use super::{HostPool, Piece};
+use super::HostPool;
+use super::direct::{Lane, Ring};
+use super::relay::{Fifo, Relay};
+use super::sizes::{CREDIT_BYTES, NET_SLOTS};
 use crate::process::{self, Generation};
 use crate::{Error, Link, Mailbox, Result};
-use ferrule_base::{ErrorKind, Protocol, Rank};
-use ferrule_kernels::cuda::{FifoShape, Header};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use ferrule_base::{Rank, info};
+use ferrule_cuda::Context;
+use ferrule_kernels::cuda::{Direction, FifoShape};
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-const SLOTS: u32 = 4;
 /// The most host memory to pin for connections that may never be used.
 const LARGEST_RESERVE: usize = 32 << 20;
 /// After a launch or any traffic the thread yields between polls for this long, then naps.
@@ -41,18 +44,31 @@ impl Health {
     }
 }
 
+/// What the thread is handed.
+enum Order {
+    /// Keep to these CPUs.
+    Settle(Vec<usize>),
+    Relay(Box<Relay>),
+    /// For the relay with this number.
+    Lane(usize, Direction, Box<Lane>),
+}
+
 pub(super) struct Proxy {
     mailbox: Mailbox,
+    context: Context,
     shape: FifoShape,
     health: Arc<Health>,
+    /// For each peer and channel, the relay's number and the slots of its outbound FIFO.
+    relays: HashMap<(Rank, u32), (usize, Ring)>,
     /// Started with the first connection.
-    thread: Option<(JoinHandle<()>, mpsc::Sender<Relay>, Generation)>,
+    thread: Option<(JoinHandle<()>, mpsc::Sender<Order>, Generation)>,
 }
 
 impl Proxy {
-    pub(super) fn new(mailbox: Mailbox, slot_bytes: u32) -> Self {
-        let shape = FifoShape { slots: SLOTS, slot_bytes, ll_slot_bytes: 0 };
-        Self { mailbox, shape, health: Arc::default(), thread: None }
+    pub(super) fn new(mailbox: Mailbox, context: &Context, slot_bytes: u32) -> Self {
+        let shape = FifoShape { slots: NET_SLOTS, slot_bytes, ll_slot_bytes: 0 };
+        let (health, relays) = Default::default();
+        Self { mailbox, context: *context, shape, health, relays, thread: None }
     }
 
     /// The host memory to set aside for up to this many connections.
@@ -60,32 +76,58 @@ impl Proxy {
         LARGEST_RESERVE.min(connections * 2 * (CREDIT_BYTES + self.shape.bytes()))
     }
 
+    /// Moves the thread to the CPUs next to a NIC, unless it has one already.
+    pub(super) fn settle(&mut self, cpus: impl FnOnce() -> Vec<usize>) -> Result<()> {
+        if self.thread.is_none() { self.order(Order::Settle(cpus())) } else { Ok(()) }
+    }
+
     /// Takes over `link`. Gives the FIFO, credit and slots for receiving, then for sending.
     pub(super) fn add(
         &mut self,
         peer: Rank,
+        channel: u32,
         link: Link,
         pool: &mut HostPool,
     ) -> Result<[(u64, u64, u8); 2]> {
-        let mut fifo = || {
-            let memory = pool.take(CREDIT_BYTES + self.shape.bytes())?;
-            Ok::<_, Error>(Fifo { memory, shape: self.shape, position: 0 })
-        };
-        let relay = Relay { peer, link, inbound: fifo()?, outbound: fifo()?, broken: None };
-        let addresses = [&relay.inbound, &relay.outbound].map(|fifo| fifo.memory.address());
-        let (_, relays, _) = match &self.thread {
+        let (inbound, outbound) = (Fifo::new(self.shape, pool)?, Fifo::new(self.shape, pool)?);
+        let addresses = [&inbound, &outbound].map(Fifo::address);
+        self.relays.insert((peer, channel), (self.relays.len(), outbound.slots()));
+        self.order(Order::Relay(Relay::new(peer, link, inbound, outbound).into()))?;
+        Ok(addresses.map(|address| (address + CREDIT_BYTES as u64, address, NET_SLOTS as u8)))
+    }
+
+    /// The host memory that kernels stage their slices for `peer` in.
+    pub(super) fn staging(&self, peer: Rank, channel: u32) -> Ring {
+        self.relays[&(peer, channel)].1.clone()
+    }
+
+    /// Gives one direction of a connection its lane.
+    pub(super) fn add_lane(
+        &mut self,
+        (peer, channel, direction): (Rank, u32, Direction),
+        lane: Lane,
+    ) -> Result<()> {
+        self.order(Order::Lane(self.relays[&(peer, channel)].0, direction, lane.into()))
+    }
+
+    fn order(&mut self, order: Order) -> Result<()> {
+        let (_, orders, _) = match &self.thread {
             Some(running) => running,
             None => {
                 let (sender, receiver) = mpsc::channel();
                 let (health, mailbox) = (self.health.clone(), self.mailbox.clone());
-                let thread =
-                    process::spawn("ferrule-proxy", move || run(&health, &mailbox, &receiver))?;
+                let context = self.context;
+                let thread = process::spawn("ferrule-proxy", move || {
+                    // Plugins ask the driver about the memory that they are given.
+                    let _ = context.make_current();
+                    run(&health, &mailbox, &receiver);
+                })?;
                 self.thread.insert((thread, sender, Generation::current()))
             }
         };
         // If the thread has ended, its failure is on record.
-        let _ = relays.send(relay);
-        Ok(addresses.map(|address| (address + CREDIT_BYTES as u64, address, SLOTS as u8)))
+        let _ = orders.send(order);
+        Ok(())
     }
 
     pub(super) fn health(&self) -> Arc<Health> {
@@ -123,13 +165,19 @@ impl Drop for Proxy {
     }
 }
 
-fn run(health: &Health, mailbox: &Mailbox, arrivals: &mpsc::Receiver<Relay>) {
-    let (mut relays, mut busy) = (Vec::new(), Instant::now());
+fn run(health: &Health, mailbox: &Mailbox, orders: &mpsc::Receiver<Order>) {
+    let (mut relays, mut busy) = (Vec::<Relay>::new(), Instant::now());
     while !health.stop.load(Ordering::Relaxed) {
-        relays.extend(arrivals.try_iter());
-        let mut moved = health.launched.swap(false, Ordering::Relaxed);
+        for order in orders.try_iter() {
+            match order {
+                Order::Settle(cpus) => keep_to(&cpus, mailbox.rank()),
+                Order::Relay(relay) => relays.push(*relay),
+                Order::Lane(number, direction, lane) => relays[number].add_lane(direction, *lane),
+            }
+        }
+        let (mut moved, now) = (health.launched.swap(false, Ordering::Relaxed), Instant::now());
         for relay in &mut relays {
-            match relay.poll() {
+            match relay.poll(now) {
                 Ok(progress) => moved |= progress,
                 Err(error) => {
                     let place = format!("the connection to {}", mailbox.describe(relay.peer));
@@ -138,7 +186,6 @@ fn run(health: &Health, mailbox: &Mailbox, arrivals: &mpsc::Receiver<Relay>) {
                 }
             }
         }
-        let now = Instant::now();
         if moved {
             busy = now;
         } else if now - busy < EAGER {
@@ -151,108 +198,18 @@ fn run(health: &Health, mailbox: &Mailbox, arrivals: &mpsc::Receiver<Relay>) {
     }
 }
 
-/// A credit, then a FIFO, with this end's count of slices.
-struct Fifo {
-    memory: Piece,
-    shape: FifoShape,
-    position: u64,
-}
-
-impl Fifo {
-    fn credit(&self) -> &AtomicU64 {
-        // SAFETY: the piece starts with the credit, which kernels also access atomically.
-        unsafe { self.memory.pointer().cast().as_ref() }
-    }
-
-    fn header(&self) -> &[AtomicU64; 4] {
-        // SAFETY: it lies in the piece, aligned, and kernels access its words atomically.
-        unsafe {
-            self.memory
-                .pointer()
-                .add(CREDIT_BYTES + self.shape.header(self.position))
-                .cast()
-                .as_ref()
-        }
-    }
-
-    fn slot(&self) -> *mut u8 {
-        // SAFETY: it lies in the piece.
-        unsafe { self.memory.pointer().add(CREDIT_BYTES + self.shape.slot(self.position)).as_ptr() }
-    }
-
-    fn checked(&self, bytes: usize) -> Result<usize> {
-        if bytes <= self.shape.slot_bytes as usize {
-            return Ok(bytes);
-        }
-        Err(Error::new(
-            ErrorKind::Internal,
-            format_args!("a slice of {bytes} bytes overflows its slot"),
-        ))
-    }
-}
-
-/// Both directions of one connection.
-struct Relay {
-    peer: Rank,
-    link: Link,
-    inbound: Fifo,
-    outbound: Fifo,
-    /// Why the link is of no more use. A peer that has finished may leave, so this is a failure
-    /// only once there is something to send. A kernel that waits to receive is the watchdog's case.
-    broken: Option<Error>,
-}
-
-impl Relay {
-    /// Says whether anything moved.
-    fn poll(&mut self) -> Result<bool> {
-        let before = self.inbound.position + self.outbound.position;
-        if self.broken.is_none() {
-            self.broken = self.receive().and_then(|()| self.send()).err();
-        }
-        let Fifo { position, .. } = self.outbound;
-        let owes = self.outbound.credit().load(Ordering::Relaxed) < position
-            || Header::poll(self.outbound.header(), position).is_some();
-        match &self.broken {
-            Some(error) if owes || error.kind() != ErrorKind::Remote => Err(error.clone()),
-            _ => Ok(self.inbound.position + position != before),
-        }
-    }
-
-    fn send(&mut self) -> Result<()> {
-        let fifo = &mut self.outbound;
-        while let Some(Header { fingerprint, length }) = Header::poll(fifo.header(), fifo.position)
-        {
-            let bytes = fifo.checked(length as usize)?;
-            if !self.link.reserve(bytes)? {
-                break;
-            }
-            // SAFETY: both slots hold `bytes`, and the kernel leaves its own alone until credited.
-            unsafe {
-                fifo.slot().copy_to_nonoverlapping(self.link.slot(bytes, Protocol::Simple), bytes)
-            };
-            self.link.publish(fingerprint, bytes, Protocol::Simple);
-            fifo.position += 1;
-        }
-        // A kernel ends only once its last slice is credited: hold that back until it is on its way.
-        let held = u64::from(!self.link.flush()?);
-        fifo.credit().fetch_max(fifo.position.saturating_sub(held), Ordering::Release);
-        Ok(())
-    }
-
-    fn receive(&mut self) -> Result<()> {
-        let fifo = &mut self.inbound;
-        while fifo.position - fifo.credit().load(Ordering::Acquire) < u64::from(SLOTS)
-            && self.link.has_slice(0, Protocol::Simple)?
-        {
-            let slice = self.link.take()?;
-            let bytes = fifo.checked(slice.bytes)?;
-            // SAFETY: both hold `bytes`, and the kernel has given the slot back.
-            unsafe { slice.data.copy_to_nonoverlapping(fifo.slot(), bytes) };
-            self.link.release()?;
-            Header { fingerprint: slice.fingerprint, length: bytes as u32 }
-                .post(fifo.header(), fifo.position);
-            fifo.position += 1;
-        }
-        Ok(())
+/// Narrows the calling thread to `near`. A launcher's or a container's choice of CPUs comes first,
+/// so where the two have none in common, it stays.
+fn keep_to(near: &[usize], rank: Rank) {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    let mut chosen = CpuSet::new();
+    let usable = near.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU && allowed.is_set(cpu));
+    usable.for_each(|&cpu| chosen.set(cpu));
+    if chosen.count() > 0
+        && let Ok(set) = sched_setaffinity(None, &chosen).and_then(|()| sched_getaffinity(None))
+    {
+        let cpus = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)));
+        info!(Init, "rank {rank}'s proxy runs next to its NIC, on CPUs {cpus:?}");
     }
 }

@@ -22,6 +22,8 @@ pub struct Demand {
     pub local_ranks: u32,
     /// Blocks that each rank can have running at once, at least 2.
     pub blocks: u32,
+    /// Whether some NIC reaches into a GPU.
+    pub direct: bool,
     /// `NCCL_BUFFSIZE`.
     pub buffer_bytes: Option<u64>,
 }
@@ -37,6 +39,8 @@ pub struct Sizes {
     pub transfer_blocks: u32,
     /// A FIFO between ranks of one host. One to a network has slots of the same size.
     pub fifo: FifoShape,
+    /// How many directions of network connections can have their slots in a rank's device memory.
+    pub rings: u32,
 }
 
 impl Sizes {
@@ -50,7 +54,9 @@ impl Sizes {
 
         // Each channel's scratch counts as one more FIFO.
         let fifos = u64::from(peers) * u64::from(channels + stripes) + u64::from(channels);
-        let bytes = demand.buffer_bytes.unwrap_or(BUDGET / fifos - UNIT);
+        // A ring has up to twice the slots of a FIFO, and there is at least one for each channel.
+        let for_nics = if demand.direct { 2 * u64::from(channels) } else { 0 };
+        let bytes = demand.buffer_bytes.unwrap_or(BUDGET / (fifos + for_nics) - UNIT);
         let slots = if bytes >= 1 << 20 { 4 } else { 2 };
         let share = bytes / slots;
         let ll_slot = (share / 16).clamp(UNIT, LARGEST_LL_SLOT) / UNIT * UNIT;
@@ -60,7 +66,19 @@ impl Sizes {
         };
         let (slot_bytes, ll_slot_bytes) = ((slot / UNIT * UNIT) as u32, ll_slot as u32);
         let fifo = FifoShape { slots: slots as u32, slot_bytes, ll_slot_bytes };
-        Self { channels, stripes, transfer_blocks, fifo }
+        let sizes = Self { channels, stripes, transfer_blocks, fifo, rings: 0 };
+
+        // Rings get what is left, up to enough for a ring's and a tree's connections.
+        let taken =
+            peers as usize * sizes.inbox_bytes() + channels as usize * sizes.scratch_bytes();
+        let left = (BUDGET as usize).saturating_sub(taken) / sizes.ring_bytes();
+        let rings = if demand.direct { (left as u32).clamp(channels, 8 * channels) } else { 0 };
+        Self { rings, ..sizes }
+    }
+
+    /// Bytes of the slots of one direction of a network connection.
+    pub(super) fn ring_bytes(&self) -> usize {
+        NET_SLOTS as usize * self.fifo.slot_bytes as usize
     }
 
     /// The channel that carries stripe number `stripe` of sends.
@@ -88,6 +106,7 @@ impl Sizes {
     }
 }
 
+pub(super) const NET_SLOTS: u32 = 4;
 pub(super) const PROOF_BYTES: usize = 512;
 pub(super) const CREDIT_BYTES: usize = 256;
 
@@ -97,12 +116,18 @@ mod tests {
 
     #[test]
     fn default_fifos_fit_the_budget_and_blocks_fit_the_gpu() {
-        for local_ranks in 1..=16 {
+        for (local_ranks, direct) in (1..=16).flat_map(|ranks| [(ranks, false), (ranks, true)]) {
             for (channels, blocks) in [(2, 2), (2, 80), (16, 16), (16, 132), (32, 132)] {
-                let sizes =
-                    Sizes::new(Demand { channels, local_ranks, blocks, buffer_bytes: None });
+                let sizes = Sizes::new(Demand {
+                    channels,
+                    local_ranks,
+                    blocks,
+                    direct,
+                    buffer_bytes: None,
+                });
                 let inboxes = (local_ranks as usize - 1) * sizes.inbox_bytes();
-                let bytes = inboxes + sizes.channels as usize * sizes.scratch_bytes();
+                let rings = sizes.rings as usize * sizes.ring_bytes();
+                let bytes = inboxes + rings + sizes.channels as usize * sizes.scratch_bytes();
                 assert!(bytes as u64 <= BUDGET + 16 * UNIT, "{sizes:?} takes {bytes}");
                 assert!(sizes.channels + sizes.transfer_blocks <= blocks, "{sizes:?}");
             }

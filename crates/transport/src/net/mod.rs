@@ -11,7 +11,7 @@ mod session;
 mod sigpipe;
 mod silence;
 
-pub use network::Network;
+pub use network::{Network, plugin_folder};
 pub(crate) use network::{listen_for_control, net_error};
 pub(crate) use session::Route;
 

@@ -112,7 +112,7 @@ fn host(settings: &Settings) -> Host {
 }
 
 /// The folder of the library that holds this code, or for a program, the `lib` beside its `bin`.
-fn plugin_folder() -> Option<PathBuf> {
+pub fn plugin_folder() -> Option<PathBuf> {
     // SAFETY: all zeros is a valid `Dl_info`.
     let mut found: libc::Dl_info = unsafe { std::mem::zeroed() };
     // SAFETY: dladdr only fills `found`.
