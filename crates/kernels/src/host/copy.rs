@@ -1,0 +1,107 @@
+//! Copies: the passes that have one source and no arithmetic.
+
+use super::Pass;
+#[cfg(target_arch = "x86_64")]
+use super::vectors::{Avx2, Avx512};
+use super::vectors::{Baseline, CACHE_LINE, Level, Vectors, fence};
+use std::ptr;
+
+/// Below this, starting a string move or a stream costs more than it saves.
+const LEAST_LONG: usize = 2048;
+/// What goes to one of several sinks before the next has its turn: it stays in the first-level cache.
+const TURN: usize = 16 << 10;
+
+/// Copies the first source to every other address among the sinks. As unsafe as any kernel.
+#[inline(always)]
+pub(super) unsafe fn copy(pass: &Pass, _: u64) {
+    if pass.bytes >= LEAST_LONG {
+        // SAFETY: as the caller promises, with a level that the CPU has.
+        return unsafe { copy_long(Level::best(), pass) };
+    }
+    let source = pass.sources[0];
+    for &sink in pass.sinks.iter().filter(|sink| sink.cast_const() != source) {
+        // SAFETY: the caller vouches for the memory, and a sink overlaps exactly or not at all.
+        unsafe { copy_short(source, sink, pass.bytes) };
+    }
+}
+
+/// A call to the C library would cost more than the shortest copies do.
+#[inline(always)]
+unsafe fn copy_short(from: *const u8, to: *mut u8, bytes: usize) {
+    // SAFETY: the caller vouches for the range. A first and a last word, which may overlap, cover it.
+    unsafe {
+        let ends = |word: usize| {
+            ptr::copy_nonoverlapping(from, to, word);
+            ptr::copy_nonoverlapping(from.add(bytes - word), to.add(bytes - word), word);
+        };
+        match bytes {
+            4..8 => ends(4),
+            8..=16 => ends(8),
+            _ => ptr::copy_nonoverlapping(from, to, bytes),
+        }
+    }
+}
+
+#[inline(never)]
+pub(super) unsafe fn copy_long(level: Level, pass: &Pass) {
+    let source = pass.sources[0];
+    let turn = if pass.sinks.len() == 1 { usize::MAX } else { TURN };
+    for at in (0..pass.bytes).step_by(turn) {
+        let bytes = turn.min(pass.bytes - at);
+        for (index, &sink) in pass.sinks.iter().enumerate() {
+            // SAFETY: as in `copy`; the turn ends within the pass.
+            unsafe {
+                let (from, to) = (source.add(at), sink.add(at));
+                match level {
+                    _ if from == to => {}
+                    _ if pass.stream != Some(index) => move_lines(from, to, bytes),
+                    Level::Baseline => Baseline::stream_all(from, to, bytes),
+                    #[cfg(target_arch = "x86_64")]
+                    Level::Avx2 => Avx2::stream_all(from, to, bytes),
+                    #[cfg(target_arch = "x86_64")]
+                    Level::Avx512 => Avx512::stream_all(from, to, bytes),
+                }
+            }
+        }
+    }
+    if pass.stream.is_some() {
+        fence();
+    }
+}
+
+/// Copies into the caches. A string move writes whole lines without fetching them first, where
+/// vector stores would wait for each line of a slot to come back from the core that last read it.
+#[inline(always)]
+unsafe fn move_lines(from: *const u8, to: *mut u8, bytes: usize) {
+    // AMD's cores fall back to single bytes when the sink is just past the source within a page.
+    #[cfg(target_arch = "x86_64")]
+    if std::arch::is_x86_feature_detected!("ermsb")
+        && !(1..CACHE_LINE).contains(&(to.addr().wrapping_sub(from.addr()) % 4096))
+    {
+        // SAFETY: the caller vouches for the memory, and the direction flag is always clear here.
+        return unsafe {
+            std::arch::asm!(
+                "rep movsb",
+                inout("rsi") from => _, inout("rdi") to => _, inout("rcx") bytes => _,
+                options(nostack, preserves_flags),
+            )
+        };
+    }
+    // SAFETY: the caller vouches for the memory.
+    unsafe { ptr::copy_nonoverlapping(from, to, bytes) }
+}
+
+/// The body of [`Vectors::stream_all`]: whole cache lines go past the caches, and the ends do not.
+#[inline(always)]
+pub(super) unsafe fn stream_all<V: Vectors>(from: *const u8, to: *mut u8, bytes: usize) {
+    let head = (to.addr().wrapping_neg() % CACHE_LINE).min(bytes);
+    let tail = bytes - (bytes - head) % CACHE_LINE;
+    // SAFETY: the three ranges make up the caller's, and the middle one is of whole lines.
+    unsafe {
+        ptr::copy_nonoverlapping(from, to, head);
+        for at in (head..tail).step_by(V::BYTES) {
+            V::stream(from.add(at), to.add(at));
+        }
+        ptr::copy_nonoverlapping(from.add(tail), to.add(tail), bytes - tail);
+    }
+}
