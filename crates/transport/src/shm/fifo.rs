@@ -10,15 +10,15 @@
 //! | body (Simple) | in the slot's body, or in a [spare](super::spares) | two: the header, then the body |
 //! | loan | in the writer's own buffer | two |
 //!
-//! Counters only grow, and 64 bits do not wrap.
+//! Counters only grow, and 64 bits do not wrap. `tests/model` checks this file with loom, and that
+//! each of its orderings is needed.
 
 use super::spares::Spares;
-use crate::{SLOTS, Slice};
+use super::sync::{AtomicU32, AtomicU64, Plain, SLOTS, yield_now};
+use crate::Slice;
 use ferrule_base::{Fingerprint, Protocol};
-use std::cell::UnsafeCell;
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 const INLINE_BYTES: usize = 32;
 const LINE_BYTES: usize = 56;
@@ -55,8 +55,8 @@ struct Control {
 struct Header {
     /// Its store releases the description, and any body or loan, to the reader's load.
     stamp: AtomicU64,
-    description: UnsafeCell<Description>,
-    inline: UnsafeCell<[u8; INLINE_BYTES]>,
+    description: Plain<Description>,
+    inline: Plain<[u8; INLINE_BYTES]>,
 }
 
 #[derive(Clone, Copy)]
@@ -73,7 +73,7 @@ struct Description {
 
 #[repr(C, align(64))]
 struct Line {
-    payload: UnsafeCell<[u8; LINE_BYTES]>,
+    payload: Plain<[u8; LINE_BYTES]>,
     /// Its store releases the payload. Never anything but a stamp, so a stale one cannot mislead.
     stamp: AtomicU64,
 }
@@ -210,7 +210,7 @@ impl Writer {
     pub(super) fn slot(&mut self, bytes: usize, protocol: Protocol, spares: &Spares) -> *mut u8 {
         assert!(bytes <= self.fifo.slot_bytes, "a slice of {bytes} bytes does not fit its slot");
         match form(bytes, protocol) {
-            INLINE => self.fifo.slot(self.sent).header.inline.get().cast(),
+            INLINE => self.fifo.slot(self.sent).header.inline.to_write().cast(),
             IN_LINES => self.staging.0.as_mut_ptr(),
             _ => spares.next().unwrap_or_else(|| self.fifo.body(self.sent)),
         }
@@ -236,19 +236,19 @@ impl Writer {
             (self.fifo, self.staging.0.first_chunk().expect("it holds a header's share"));
         let slot = fifo.slot(self.sent);
         // SAFETY: each line of the slot is ours until it is stamped.
-        unsafe { *slot.header.inline.get() = *first };
+        unsafe { *slot.header.inline.to_write() = *first };
         self.stamp(description);
         let payloads = self.staging.0[INLINE_BYTES..].as_chunks().0;
         for (line, payload) in slot.lines.iter().zip(payloads).take(lines_for(bytes)) {
             // SAFETY: as above.
-            unsafe { *line.payload.get() = *payload };
+            unsafe { *line.payload.to_write() = *payload };
             line.stamp.store(self.sent, Release);
         }
     }
 
     pub(super) fn lend(&mut self, fingerprint: Fingerprint, bytes: usize, loan: Loan, credit: u64) {
         // SAFETY: the slot is ours until it is stamped, and a loan fits its inline payload.
-        unsafe { self.fifo.slot(self.sent).header.inline.get().cast::<Loan>().write(loan) };
+        unsafe { self.fifo.slot(self.sent).header.inline.to_write().cast::<Loan>().write(loan) };
         self.stamp(Description {
             fingerprint,
             bytes: bytes as u32,
@@ -263,7 +263,7 @@ impl Writer {
     fn stamp(&mut self, description: Description) {
         let header = &self.fifo.slot(self.sent).header;
         // SAFETY: the slot is ours until it is stamped.
-        unsafe { *header.description.get() = description };
+        unsafe { *header.description.to_write() = description };
         header.stamp.store(self.sent + 1, Release);
         self.sent += 1;
     }
@@ -274,7 +274,7 @@ impl Writer {
             let loan = &self.fifo.shared().control.loan;
             loan.fetch_or(WITHDRAWN, AcqRel);
             while wait && loan.load(Acquire) & READING != 0 {
-                std::thread::yield_now();
+                yield_now();
             }
         }
     }
@@ -324,11 +324,14 @@ impl Reader {
             return None;
         }
         // SAFETY: the slot is ours from its stamp until we release it.
-        let Description { form, bytes, .. } = unsafe { *header.description.get() };
+        let Description { form, bytes, .. } = unsafe { *header.description.to_read() };
         Some(match form {
             ON_LOAN => {
                 // SAFETY: as above.
-                Arrival::Loan(unsafe { header.inline.get().cast::<Loan>().read() }, bytes as usize)
+                Arrival::Loan(
+                    unsafe { header.inline.to_read().cast::<Loan>().read() },
+                    bytes as usize,
+                )
             }
             IN_LINES if !are_stamped(bytes as usize) => return None,
             _ => Arrival::Copy,
@@ -340,10 +343,10 @@ impl Reader {
     #[inline]
     pub(super) fn take(&mut self, spares: &mut Spares) -> Option<(Slice, Option<Loan>, u16)> {
         let slot = self.fifo.slot(self.released);
-        let inline = slot.header.inline.get();
+        let inline = slot.header.inline.to_read();
         // SAFETY: the slot is ours from its stamp until we release it.
         let Description { fingerprint, bytes, credit, form, spare } =
-            unsafe { *slot.header.description.get() };
+            unsafe { *slot.header.description.to_read() };
         let (bytes, mut loan) = (bytes as usize, None);
         let data: *const u8 = match form {
             INLINE => inline.cast(),
@@ -358,13 +361,14 @@ impl Reader {
                     slot.lines.iter().zip(rest.as_chunks_mut().0).take(lines_for(bytes))
                 {
                     // SAFETY: as above.
-                    *payload = unsafe { *line.payload.get() };
+                    *payload = unsafe { *line.payload.to_read() };
                 }
                 self.staging.0.as_ptr()
             }
             _ => {
                 self.borrowing = true;
-                if self.fifo.shared().control.loan.fetch_or(READING, AcqRel) & WITHDRAWN != 0 {
+                // The stamp has acquired the buffer; this only settles who came first.
+                if self.fifo.shared().control.loan.fetch_or(READING, Relaxed) & WITHDRAWN != 0 {
                     return None;
                 }
                 // SAFETY: as above.
@@ -395,6 +399,3 @@ impl Reader {
             || self.fifo.shared().control.loan.fetch_and(!READING, AcqRel) & WITHDRAWN == 0
     }
 }
-
-#[cfg(test)]
-mod tests;

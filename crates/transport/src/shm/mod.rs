@@ -5,6 +5,9 @@ mod fifo;
 mod loans;
 mod segment;
 mod spares;
+mod sync;
+#[cfg(test)]
+mod tests;
 
 pub use buffer::SharedBuffer;
 pub use fifo::LOW_LATENCY_BYTES;

@@ -1,5 +1,8 @@
-use super::super::Segment;
+mod model;
+
+use super::fifo::Loan;
 use super::*;
+use crate::SLOTS;
 use std::time::{Duration, Instant};
 
 const SLOT_BYTES: usize = 8192;
