@@ -83,7 +83,11 @@ impl Listening {
                 Err(error) => match error.raw_os_error().unwrap_or(0) {
                     libc::EAGAIN => break,
                     // Strangers must not use up the descriptors that our peer needs.
-                    libc::EMFILE | libc::ENFILE if self.waiting.pop_front().is_some() => {}
+                    libc::EMFILE | libc::ENFILE if self.waiting.len() > self.admitted.len() => {
+                        self.waiting.pop_front();
+                    }
+                    // These few may be the peer itself, whose hello is on its way.
+                    libc::EMFILE | libc::ENFILE if !self.waiting.is_empty() => break,
                     // accept(2) passes on errors that belong to the caller's connection.
                     libc::EINTR | libc::ECONNABORTED | libc::EPROTO | libc::ENETDOWN => {}
                     libc::EHOSTDOWN | libc::EHOSTUNREACH | libc::ENETUNREACH => {}

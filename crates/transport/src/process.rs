@@ -219,7 +219,10 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<thread:
     // SAFETY: `before` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     started.map_err(|cause| {
-        Error::system(format_args!("start the thread {name} (see `ulimit -u`)"), cause)
+        Error::system(
+            format_args!("start the thread {name} (see `ulimit -u` and `ulimit -v`)"),
+            cause,
+        )
     })
 }
 

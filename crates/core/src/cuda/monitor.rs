@@ -8,7 +8,7 @@ use super::stamp::{contrast, plain};
 use crate::journal::{self, Journal};
 use crate::rank::Terms;
 use crate::{Error, Result};
-use ferrule_base::{Channel, Collective, Fingerprint, Rank};
+use ferrule_base::{Channel, Collective, ErrorKind, Fingerprint, Rank};
 use ferrule_kernels::cuda::{Status, Wait};
 use ferrule_transport::gpu::{Connections, Health, Piece};
 use ferrule_transport::process::{self, PerProcess, lock};
@@ -23,6 +23,8 @@ const TICK: Duration = Duration::from_millis(50);
 const COMPARISON: Duration = Duration::from_secs(1);
 /// How long a peer's last slices may still be on the network after it is known to have gone.
 const NETWORK_LAG: Duration = Duration::from_millis(400);
+/// A broken connection is often a peer's failure seen second-hand. Its own account is better.
+const ACCOUNT_WAIT: Duration = Duration::from_millis(250);
 /// A wait that has not been reported for this long has probably ended, and for this long surely.
 const STALE: Duration = Duration::from_millis(300);
 const FORGOTTEN: Duration = Duration::from_secs(10);
@@ -55,6 +57,8 @@ struct Watch {
     duty: Duty,
     status: Piece,
     proxy: Arc<Health>,
+    /// When the proxy was first seen to have failed.
+    broken: Option<Instant>,
     /// The ranks that are reached without the network.
     neighbours: Vec<Rank>,
     /// By the number of the block that reports them.
@@ -80,6 +84,7 @@ impl Monitor {
             duty,
             status,
             proxy: connections.health(),
+            broken: None,
             stalls: HashMap::new(),
             complaints: HashMap::new(),
         };
@@ -193,7 +198,12 @@ impl Watch {
         }
         self.stalls.retain(|_, stall| now - stall.latest < FORGOTTEN);
         self.duty.journal.set_waits(self.stalls.iter().filter_map(|each| entry(each, now)));
-        self.proxy.failure().map_or(Ok(()), |failure| Err(failed(failure.clone().into())))
+        let Some(failure) = self.proxy.failure() else { return Ok(()) };
+        let since = *self.broken.get_or_insert(now);
+        match failure.kind() == ErrorKind::Remote && now - since < ACCOUNT_WAIT {
+            true => Ok(()),
+            false => Err(failed(failure.clone().into())),
+        }
     }
 
     fn examine(&mut self, block: usize, wait: Wait, now: Instant) -> Result<()> {

@@ -342,8 +342,12 @@ impl RankState {
                 if self.membership.get().is_some() { self.is_blocking() } else { self.init_blocks };
             Ok(if is_busy && !blocks { Status::InProgress } else { Status::Done })
         };
-        if self.flags.load(Ordering::Acquire) & (REVOKED | ABORTED) == REVOKED {
-            return status(false);
+        match self.flags.load(Ordering::Acquire) & (REVOKED | ABORTED) {
+            0 => {}
+            REVOKED => return status(false),
+            // Its kernels end before it has stopped, and their streams must not pass for done.
+            _ if !self.is_host() => return Err(self.refusal(ABORTED)),
+            _ => {}
         }
         if let Some(stop) = self.stop.get() {
             return Err(stop.clone());
@@ -362,7 +366,7 @@ impl RankState {
     fn news(&self) -> Option<Error> {
         let member = self.membership.get()?;
         let on_gpu = member.monitor.as_ref().and_then(|monitor| monitor.error());
-        on_gpu.or_else(|| member.mailbox.failure().cloned().map(|cause| Error::from(cause)))
+        on_gpu.or_else(|| Some(member.mailbox.failure()?.clone().into()))
     }
 
     /// Moves the work along without waiting. With `attentive`, also looks into why it is stuck.
