@@ -9,7 +9,7 @@ use std::{env, fmt, fs};
 
 /// Something that a test needs is not on this machine.
 #[derive(Debug)]
-struct Missing(&'static str);
+pub(crate) struct Missing(pub &'static str);
 
 impl fmt::Display for Missing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -85,7 +85,11 @@ pub(crate) fn tool(program: &str) -> Command {
 
 /// A program that finds our library in `lib`, with host ranks on loopback and no other settings.
 pub(crate) fn client(seconds: u32, program: impl AsRef<OsStr>, lib: &Path) -> Command {
-    let mut command = within(seconds, program);
+    as_client(within(seconds, program), lib)
+}
+
+/// As [`client`], for a command that its owner ends.
+pub(crate) fn as_client(mut command: Command, lib: &Path) -> Command {
     for (name, _) in env::vars_os() {
         if ["NCCL_", "FERRULE_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
             command.env_remove(name);

@@ -6,6 +6,7 @@
 mod abi;
 mod cases;
 mod clients;
+mod faults;
 mod harness;
 mod with_cudarc;
 
@@ -17,6 +18,12 @@ fn main() -> ExitCode {
         with_cudarc::main();
         return ExitCode::SUCCESS;
     }
-    let tests = [abi::tests(), cases::tests(), clients::tests()].into_iter().flatten().collect();
+    if std::env::args().nth(1).as_deref() == Some(faults::soak::ARGUMENT) {
+        return faults::soak::main();
+    }
+    let tests = [abi::tests(), cases::tests(), clients::tests(), faults::tests()]
+        .into_iter()
+        .flatten()
+        .collect();
     libtest_mimic::run(&Arguments::from_args(), tests).exit_code()
 }
