@@ -6,12 +6,14 @@ mod debian;
 mod dist;
 mod gpu_bundle;
 mod install;
+mod overhead;
 mod package;
 mod ptx;
 mod rdma;
 mod release;
 mod shell;
 mod sim;
+mod soak;
 mod test;
 mod tools;
 mod torch;
@@ -47,6 +49,10 @@ enum Chore {
     Ptx(ptx::Args),
     /// Time Ferrule beside its peers, interleaved in one run
     Compare(compare::Args),
+    /// Kill a random rank 200 times, check what the others make of it, and report the times
+    Soak(soak::Args),
+    /// Time a small all-reduce with and without the always-on checks
+    Overhead(overhead::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -63,5 +69,7 @@ fn main() -> anyhow::Result<()> {
         Chore::GpuBundle(args) => gpu_bundle::run(args),
         Chore::Ptx(args) => ptx::run(args),
         Chore::Compare(args) => compare::run(args),
+        Chore::Soak(args) => soak::run(args),
+        Chore::Overhead(args) => overhead::run(args),
     }
 }

@@ -1,0 +1,90 @@
+/* Times a small all-reduce between two processes on two builds of the library, which take turns.
+ *
+ *   overhead LIBRARY LIBRARY BYTES TURNS
+ *
+ * Prints a line for each turn: the nanoseconds that a call took on each library. Each turn makes
+ * new communicators, since where their memory happens to lie matters as much as the difference. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <nccl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { CALLS = 10000, MOST_COUNT = 8192 };
+
+#define MUST(condition) \
+  ((condition) ? (void)0 : (fprintf(stderr, "overhead: %s is false\n", #condition), exit(1)))
+#define FIND(library, name) ((__typeof__(&name))dlsym(library, #name))
+
+static struct {
+  pthread_barrier_t barrier;
+  ncclUniqueId id;
+}* shared;
+
+static double nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1e9 + now.tv_nsec;
+}
+
+/* Moves to the `number`th core that this process may use. */
+static void pin(int number) {
+  cpu_set_t cores;
+  MUST(!sched_getaffinity(0, sizeof cores, &cores) && CPU_COUNT(&cores) >= 2);
+  for (int core = 0; core < CPU_SETSIZE; core++)
+    if (CPU_ISSET(core, &cores) && number-- != 0) CPU_CLR(core, &cores);
+  MUST(!sched_setaffinity(0, sizeof cores, &cores));
+}
+
+static double turn(void* library, int rank, size_t count) {
+  static float input[MOST_COUNT], output[MOST_COUNT];
+  ncclComm_t comm;
+  if (rank == 0) MUST(!FIND(library, ncclGetUniqueId)(&shared->id));
+  pthread_barrier_wait(&shared->barrier);
+  MUST(!FIND(library, ncclCommInitRank)(&comm, 2, shared->id, rank));
+  __typeof__(&ncclAllReduce) all_reduce = FIND(library, ncclAllReduce);
+  input[count - 1] = rank + 1, output[count - 1] = 0;
+  double start = 0;
+  for (int call = -CALLS / 4; call < CALLS; call++) {
+    if (call == 0) start = nanoseconds();
+    MUST(!all_reduce(input, output, count, ncclFloat, ncclSum, comm, NULL));
+  }
+  double time = (nanoseconds() - start) / CALLS;
+  MUST(output[count - 1] == 3 && !FIND(library, ncclCommDestroy)(comm));
+  return time;
+}
+
+int main(int argc, char** argv) {
+  MUST(argc == 5);
+  const size_t count = atol(argv[3]) / sizeof(float);
+  MUST(0 < count && count <= MOST_COUNT);
+  shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  pthread_barrierattr_t between_processes;
+  pthread_barrierattr_init(&between_processes);
+  pthread_barrierattr_setpshared(&between_processes, PTHREAD_PROCESS_SHARED);
+  pthread_barrier_init(&shared->barrier, &between_processes, 2);
+
+  const int rank = fork() == 0;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  /* A rank that fails leaves the other at the barrier. */
+  alarm(600);
+  pin(rank);
+  void* libraries[2];
+  for (int i = 0; i < 2; i++) MUST(libraries[i] = dlopen(argv[1 + i], RTLD_NOW | RTLD_LOCAL));
+  MUST(FIND(libraries[0], ncclAllReduce) != FIND(libraries[1], ncclAllReduce));
+  for (int number = 0; number < atoi(argv[4]); number++) {
+    double times[2];
+    for (int i = number; i < number + 2; i++) times[i % 2] = turn(libraries[i % 2], rank, count);
+    if (rank == 0) printf("%f %f\n", times[0], times[1]);
+  }
+  int status = 0;
+  return rank == 0 && (wait(&status) < 0 || status != 0);
+}
