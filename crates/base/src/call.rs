@@ -11,6 +11,8 @@ pub struct Rank(pub u32);
 impl Rank {
     /// The most ranks that a communicator may have; a [`Fingerprint`] holds a root in 24 bits.
     pub const LIMIT: u32 = 1 << 24;
+    /// In a schedule, the peer that stands for a network that reduces. It is no member.
+    pub const COLLNET: Self = Self(Self::LIMIT);
 
     /// The rank as an index into per-rank tables.
     #[inline]
@@ -91,6 +93,16 @@ named_enum! {
         Avg = "avg",
         /// Each rank's input is multiplied by that rank's scalar, then summed.
         PreMulSum = "premulsum",
+    }
+}
+
+impl OpKind {
+    /// The operator that combines two values, with no pre- or post-step.
+    pub const fn combining(self) -> Self {
+        match self {
+            Self::Avg | Self::PreMulSum => Self::Sum,
+            plain => plain,
+        }
     }
 }
 

@@ -15,6 +15,19 @@ named_enum! {
         OneShot = "OneShot",
         /// Direct, in two exchanges: through the rank that owns each shard.
         TwoShot = "TwoShot",
+        /// A chain inside each host, and a ring between hosts.
+        Hierarchical = "Hierarchical",
+        /// A chain inside each host, and a network that reduces between hosts.
+        CollNetChain = "CollNetChain",
+        /// The same network, with each rank sending straight to the one that reaches it.
+        CollNetDirect = "CollNetDirect",
+    }
+}
+
+impl Algorithm {
+    /// Whether it needs a network that reduces.
+    pub const fn is_collnet(self) -> bool {
+        matches!(self, Self::CollNetChain | Self::CollNetDirect)
     }
 }
 
@@ -45,7 +58,7 @@ pub struct Allowed {
 impl Allowed {
     /// No restriction.
     pub const ANY: Self = Self {
-        algorithms: [(1 << Algorithm::ALL.len()) - 1; Collective::ALL.len()],
+        algorithms: [u8::MAX >> (8 - Algorithm::ALL.len()); Collective::ALL.len()],
         protocols: [(1 << Protocol::ALL.len()) - 1; Collective::ALL.len()],
     };
 

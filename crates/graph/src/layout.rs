@@ -23,6 +23,8 @@ pub struct Layout {
     rings: Vec<Order>,
     /// For each tree, the ranks of each group in turn.
     chains: Vec<Order>,
+    /// The same for each CollNet channel; if there are none, those use `chains`.
+    collnet_chains: Vec<Order>,
     /// Whether a tree joins single ranks and not hosts.
     tree_of_ranks: bool,
 }
@@ -66,6 +68,18 @@ impl Layout {
         Self::with_rings(hosts, Vec::new())
     }
 
+    /// As [`Self::new`], but with `turns` rings that each start one rank further into every host.
+    /// Channels then cross between hosts at different ranks, which share the network's work.
+    pub fn taking_turns(hosts: &[u32], turns: u32) -> Self {
+        let first = Self::new(hosts);
+        let turned = |turn: usize| {
+            let chains = (0..first.hosts()).map(|host| first.chain(Channel(0), host));
+            let ranks = chains.flat_map(|chain| chain.iter().cycle().skip(turn).take(chain.len()));
+            ranks.copied().collect()
+        };
+        Self::with_rings(hosts, (0..turns as usize).map(turned).collect())
+    }
+
     /// Planned rings, or the ring of [`Self::new`] if there are none.
     ///
     /// # Panics
@@ -99,7 +113,7 @@ impl Layout {
             (order, Order::new(chains, hosts.len()))
         });
         let (rings, chains) = rings.unzip();
-        Self { rings, chains, groups, starts, tree_of_ranks: one_host }
+        Self { rings, chains, collnet_chains: Vec::new(), groups, starts, tree_of_ranks: one_host }
     }
 
     /// The same rings with planned trees: in channel `c`, each host's ranks form a chain in the
@@ -113,11 +127,20 @@ impl Layout {
         if chains.is_empty() {
             return self;
         }
-        let by_group = |mut chain: Vec<Rank>| {
+        Self { chains: self.by_group(chains), tree_of_ranks: false, ..self }
+    }
+
+    /// The same with planned CollNet chains, given as to [`Self::with_trees`].
+    pub fn with_collnet(self, chains: Vec<Vec<Rank>>) -> Self {
+        Self { collnet_chains: self.by_group(chains), ..self }
+    }
+
+    fn by_group(&self, chains: Vec<Vec<Rank>>) -> Vec<Order> {
+        let sorted = |mut chain: Vec<Rank>| {
             chain.sort_by_key(|rank| self.groups.get(rank.index()));
             Order::new(chain, self.groups.len())
         };
-        Self { chains: chains.into_iter().map(by_group).collect(), tree_of_ranks: false, ..self }
+        chains.into_iter().map(sorted).collect()
     }
 
     /// The number of ranks.
@@ -128,6 +151,32 @@ impl Layout {
     /// The number of hosts.
     pub fn hosts(&self) -> u32 {
         self.starts.len() as u32 - 1
+    }
+
+    /// `rank`'s host, below [`Self::hosts`].
+    pub fn host_of(&self, rank: Rank) -> u32 {
+        self.groups[rank.index()]
+    }
+
+    /// The most ranks on one host.
+    pub fn fullest_host(&self) -> u32 {
+        self.starts.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
+    }
+
+    /// The ranks of `host` in `channel`'s chain. The first, its *head*, talks to other hosts.
+    pub fn chain(&self, channel: Channel, host: u32) -> &[Rank] {
+        self.part(&self.chains, channel, host)
+    }
+
+    /// The same for a CollNet.
+    pub fn collnet_chain(&self, channel: Channel, host: u32) -> &[Rank] {
+        let planned = !self.collnet_chains.is_empty();
+        self.part(if planned { &self.collnet_chains } else { &self.chains }, channel, host)
+    }
+
+    fn part<'a>(&self, orders: &'a [Order], channel: Channel, host: u32) -> &'a [Rank] {
+        let [start, end] = [host, host + 1].map(|host| self.starts[host as usize] as usize);
+        &orders[channel.index() % orders.len()].ranks[start..end]
     }
 
     /// The ranks of `channel`'s ring, in the order that data flows.

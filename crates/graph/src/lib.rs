@@ -28,6 +28,6 @@ pub mod plan;
 
 pub use algorithm::{copy_schedule, exists, receive_schedule, schedule, send_schedule};
 pub use check::{Fault, FaultKind, Proof, check};
-pub use cost::{ChannelLimits, Choice, CostModel, Link, LinkKind, Machine, RankKind};
+pub use cost::{ChannelLimits, Choice, CollNet, CostModel, Link, LinkKind, Machine, RankKind};
 pub use geometry::geometry;
 pub use layout::{Layout, TreeNode};

@@ -7,15 +7,15 @@ use crate::{Algorithm, Allowed, Collective, Protocol};
 pub(super) type Masks = [u8; Collective::ALL.len()];
 
 pub(super) const ALGORITHMS: &str = "a list of Auto, Ring, Tree, PAT, Direct, OneShot, TwoShot, \
-    CollNet, CollNetDirect, CollNetChain, NVLS and NVLSTree, as in Ring,Tree or ^Tree or \
-    Ring;allreduce:Tree";
+    Hierarchical, CollNet, CollNetDirect, CollNetChain, NVLS and NVLSTree, as in Ring,Tree or \
+    ^Tree or Ring;allreduce:Tree";
 pub(super) const PROTOCOLS: &str =
     "a list of Auto, LL, LL128 and Simple, as in LL,Simple or ^LL128 or Simple;allreduce:LL";
 pub(super) const SUBSYSTEMS: &str = "a list of ALL, INIT, COLL, P2P, SHM, NET, GRAPH, TUNING, \
     ENV, ALLOC, CALL, PROXY, NVLS, BOOTSTRAP, REG, PROFILE, RAS and DESTROY; a leading ^ excludes";
 
 /// Algorithms that people may name but Ferrule cannot run.
-const LACKING: [&str; 5] = ["CollNet", "CollNetDirect", "CollNetChain", "NVLS", "NVLSTree"];
+const LACKING: [&str; 2] = ["NVLS", "NVLSTree"];
 
 /// The algorithms that `text`, in `NCCL_ALGO`'s syntax, allows each collective.
 pub fn parse_algorithms(text: &str) -> Option<Masks> {
@@ -24,6 +24,9 @@ pub fn parse_algorithms(text: &str) -> Option<Masks> {
         Some(algorithm) => Some(bit(algorithm)),
         None if word.eq_ignore_ascii_case("Direct") => {
             Some(bit(Algorithm::OneShot) | bit(Algorithm::TwoShot))
+        }
+        None if word.eq_ignore_ascii_case("CollNet") => {
+            Some(bit(Algorithm::CollNetChain) | bit(Algorithm::CollNetDirect))
         }
         None => lacking(word).map(|_| 0),
     })
@@ -40,11 +43,20 @@ pub(super) fn parse_subsystems(text: &str) -> Option<u32> {
 
 /// A warning for each algorithm that `text` asks for and Ferrule lacks.
 pub(super) fn lacking_algorithms(text: &str) -> impl Iterator<Item = String> {
-    let lists = text.split(';').filter_map(|entry| entry.rsplit(':').next());
-    let asked = lists.filter(|list| !list.trim().starts_with('^')).flat_map(words);
-    asked.filter_map(lacking).map(move |name| {
+    asked(text).filter_map(lacking).map(move |name| {
         format!("NCCL_ALGO={text} asks for {name}, which Ferrule lacks; using another algorithm")
     })
+}
+
+/// Whether `text` asks for a CollNet by name.
+pub(super) fn names_collnet(text: &str) -> bool {
+    asked(text).any(|word| word.to_ascii_lowercase().starts_with("collnet"))
+}
+
+/// The words of `text` that select, and do not exclude.
+fn asked(text: &str) -> impl Iterator<Item = &str> {
+    let lists = text.split(';').filter_map(|entry| entry.rsplit(':').next());
+    lists.filter(|list| !list.trim().starts_with('^')).flat_map(words)
 }
 
 fn lacking(word: &str) -> Option<&'static str> {

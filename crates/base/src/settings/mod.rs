@@ -90,6 +90,12 @@ impl Settings {
         &self.variables
     }
 
+    /// Whether `NCCL_COLLNET_ENABLE` or, by name, `NCCL_ALGO` asks for a CollNet.
+    pub fn asks_for_collnet(&self) -> bool {
+        self.collnet_enable == Some(true)
+            || self.variables.get("NCCL_ALGO").is_some_and(lists::names_collnet)
+    }
+
     /// What `NCCL_ALGO` and `NCCL_PROTO` allow.
     pub fn allowed(&self) -> crate::Allowed {
         crate::Allowed { algorithms: self.algorithms, protocols: self.protocols }

@@ -115,6 +115,18 @@ settings! {
          to another device. After six times as long with no way through, the call fails.";
     "FERRULE_NET_SPEED" net_speed: Option<u64> = "", count, "a positive number of Mb/s",
         "The network's speed, where an interface reports it wrongly.";
+    "NCCL_CROSS_NIC" cross_nic: bool = "2", flag, "0, 1 or 2",
+        "0 keeps each channel on the ports of one number on all hosts, even if some then idle.";
+
+    "NCCL_COLLNET_ENABLE" collnet_enable: Option<bool> = "", flag, FLAG,
+        "1 lets all-reduce use a network that reduces; overrides a config's `collnetEnable`. \
+         Unset, only `NCCL_ALGO=CollNet` does.";
+    "NCCL_COLLNET_NODE_THRESHOLD" collnet_threshold: u64 = "2", count, "a positive integer",
+        "The fewest hosts for which a CollNet is used.";
+    "FERRULE_AGGREGATORS" aggregators: Option<String> = "", text, "a list of HOST or HOST:PORT",
+        "The `ferrule aggregator` servers that make up the CollNet.";
+    "FERRULE_AGGREGATOR_SECRET" aggregator_secret: Option<String> = "", text, "any text",
+        "What ranks and aggregators prove to each other. Unset, `FERRULE_SECRET` is used.";
 
     "NCCL_IB_DISABLE" ib_disable: bool = "0", flag, FLAG,
         "1 turns off InfiniBand and RoCE.";

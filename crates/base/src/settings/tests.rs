@@ -18,10 +18,10 @@ fn lists_select_exclude_and_differ_by_collective() {
     use {Algorithm::*, Collective::*};
     assert_eq!(algorithms("", AllReduce), Algorithm::ALL);
     assert_eq!(algorithms(" ring , TREE ", AllReduce), [Ring, Tree]);
-    assert_eq!(algorithms("^Direct,NVLS", AllReduce), [Ring, Tree, Pat]);
+    assert_eq!(algorithms("^Direct,NVLS,CollNet", AllReduce), [Ring, Tree, Pat, Hierarchical]);
     let mixed = "ring;allreduce:^ring,pat; broadcast : auto;";
     assert_eq!(algorithms(mixed, Reduce), [Ring]);
-    assert_eq!(algorithms(mixed, AllReduce), [Tree, OneShot, TwoShot]);
+    assert_eq!(algorithms(mixed, AllReduce)[..4], [Tree, OneShot, TwoShot, Hierarchical]);
     assert_eq!(algorithms(mixed, Broadcast), Algorithm::ALL);
     let allowed = read(&[("NCCL_PROTO", "allreduce:^LL")]).unwrap().0.allowed();
     assert!(!allowed.protocol(AllReduce, Protocol::LowLatency));

@@ -10,8 +10,8 @@ const SHIFT: u32 = 46;
 
 /// The fingerprint that a collective's tasks carry.
 pub(super) fn stamp(signature: &Signature, choice: &Choice) -> Fingerprint {
-    let way = (choice.algorithm as u64 + 1) << 7
-        | (choice.protocol as u64) << 5
+    let way = (choice.algorithm as u64) << 7
+        | (choice.protocol as u64 + 1) << 5
         | u64::from(choice.channels - 1);
     let plain = Fingerprint::new(signature, 0);
     Fingerprint { bytes: plain.bytes | way << SHIFT, ..plain }
@@ -33,7 +33,7 @@ pub(super) fn contrast(calls: [Fingerprint; 2]) -> [String; 2] {
 
 fn way(stamped: Fingerprint) -> Option<String> {
     let way = (stamped.bytes >> SHIFT) as usize;
-    let algorithm = Algorithm::from_number((way >> 7).checked_sub(1)?)?;
-    let protocol = Protocol::from_number(way >> 5 & 3)?;
+    let algorithm = Algorithm::from_number(way >> 7)?;
+    let protocol = Protocol::from_number((way >> 5 & 3).checked_sub(1)?)?;
     Some(format!("{algorithm}, {protocol} and {} channels", way % 32 + 1))
 }

@@ -4,6 +4,8 @@
 //! one another in a round, and what the busiest rank *sends*, in units of the call's `count`.
 
 mod builder;
+mod collnet;
+mod hierarchical;
 mod one_shot;
 mod pat;
 mod ring;
@@ -28,6 +30,11 @@ struct Seat<'a> {
 impl Seat<'_> {
     fn ranks(&self) -> u32 {
         self.layout.ranks()
+    }
+
+    /// This rank's index in `chain`, which holds it.
+    fn place_in(&self, chain: &[Rank]) -> usize {
+        chain.iter().position(|rank| *rank == self.rank).expect("a rank is in its host's chain")
     }
 
     /// The rank `distance` places further along the ring.
@@ -80,6 +87,11 @@ fn find(collective: Collective, algorithm: Algorithm) -> Option<fn(Seat) -> Sche
         (TwoShot, AllReduce) => two_shot::all_reduce,
         (TwoShot, Broadcast) => two_shot::broadcast,
         (TwoShot, Reduce) => two_shot::reduce,
+        (Hierarchical, AllReduce) => hierarchical::all_reduce,
+        (Hierarchical, AllGather) => hierarchical::all_gather,
+        (Hierarchical, ReduceScatter) => hierarchical::reduce_scatter,
+        (CollNetChain, AllReduce) => collnet::chain,
+        (CollNetDirect, AllReduce) => collnet::direct,
         _ => return None,
     })
 }

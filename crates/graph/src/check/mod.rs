@@ -11,6 +11,7 @@
 //!
 //! [`MIN_SLOTS`]: ferrule_base::step::MIN_SLOTS
 
+mod collnet;
 mod history;
 mod memory;
 mod run;
@@ -84,7 +85,7 @@ pub enum FaultKind {
 /// (where that is defined) and out of place, lending or copying, in any interleaving.
 ///
 /// Collectives without a root ignore `root`. For [`Collective::SendRecv`] it names the sender, and
-/// the one other rank receives.
+/// the one other rank receives. In a fault, a CollNet is the rank after the last.
 pub fn check(collective: Collective, root: Rank, schedules: &[Schedule]) -> Result<Proof, Fault> {
     let ranks = schedules.len() as u32;
     let rooted = collective.is_rooted() || collective == Collective::SendRecv;
@@ -96,7 +97,10 @@ pub fn check(collective: Collective, root: Rank, schedules: &[Schedule]) -> Resu
     for (rank, schedule) in (0..).map(Rank).zip(schedules) {
         tables::check(call, rank, schedule, &schedules[0])?;
     }
-    run::run(call, schedules)
+    match collnet::stand_in(schedules) {
+        Some(all) => run::run(call, &all),
+        None => run::run(call, schedules),
+    }
 }
 
 /// What a collective means.

@@ -82,7 +82,8 @@ pub(super) fn run(call: Call, schedules: &[Schedule]) -> Result<Proof, Fault> {
         return Err(stuck.fault(FaultKind::Deadlock { peer }));
     }
     run.check_fifos_are_empty()?;
-    let most = |side: usize| schedules.iter().map(|one| traffic(one)[side]).max().unwrap_or(0);
+    let ranks = &schedules[..call.ranks as usize];
+    let most = |side: usize| ranks.iter().map(|one| traffic(one)[side]).max().unwrap_or(0);
     Ok(Proof {
         hops: cursors.iter().map(|cursor| cursor.hops).max().unwrap_or(0),
         most_received: most(0),

@@ -46,8 +46,9 @@ fn check_header(
     let mut peers = schedule.peers.clone();
     peers.sort();
     require(peers.is_sorted_by(|a, b| a < b), "it lists a peer twice")?;
+    let is_network = |peer: &Rank| *peer == Rank::COLLNET && call.collective.reduces();
     require(
-        peers.iter().all(|peer| peer.0 < call.ranks && *peer != rank),
+        peers.iter().all(|peer| peer.0 < call.ranks && *peer != rank || is_network(peer)),
         "a peer is no other rank",
     )?;
 

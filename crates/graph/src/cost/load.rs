@@ -10,6 +10,8 @@ pub(super) struct Load {
     pub(super) hops: f32,
     /// Those of them that go between hosts.
     pub(super) far_hops: f32,
+    /// Those of them that only the first round waits for, where rounds are not `pipelined`.
+    pub(super) leading_hops: f32,
     /// Whether a round starts before the last has ended.
     pub(super) pipelined: bool,
     /// What a round's fullest slice would hold, if there were only one round and one channel.
@@ -35,12 +37,12 @@ pub(super) struct Load {
 }
 
 impl Load {
-    /// `paired` says that there are channels for both trees. The algorithm must exist.
+    /// The algorithm must exist.
     pub(super) fn of(
         machine: &Machine,
         collective: Collective,
         algorithm: Algorithm,
-        paired: bool,
+        channels: u32,
     ) -> Self {
         let n = machine.ranks as f32;
         let hosts = machine.hosts as f32;
@@ -50,6 +52,7 @@ impl Load {
         let single = Self {
             hops: 1.0,
             far_hops: far,
+            leading_hops: 0.0,
             pipelined: true,
             sliced: 1.0,
             span: 1,
@@ -66,11 +69,14 @@ impl Load {
             _ if machine.ranks == 1 => Self { hops: 0.0, slices: 0.0, moved: 0.0, ..single },
             _ if collective == Collective::SendRecv => single,
             Algorithm::Ring => ring(single, collective, n, hosts),
-            Algorithm::Tree => tree(single, collective, machine, paired),
+            Algorithm::Tree => tree(single, collective, machine, channels > 1),
             Algorithm::Pat => pat(single, machine),
             Algorithm::OneShot | Algorithm::TwoShot => {
                 direct(single, collective, algorithm, machine)
             }
+            Algorithm::Hierarchical => hierarchical(single, collective, machine, channels),
+            Algorithm::CollNetChain => collnet(single, machine, channels, false),
+            Algorithm::CollNetDirect => collnet(single, machine, channels, true),
         }
     }
 }
@@ -176,6 +182,63 @@ fn direct(single: Load, collective: Collective, algorithm: Algorithm, machine: &
     }
 }
 
+/// What one rank sends, or receives, in its host and outside it.
+#[derive(Clone, Copy)]
+struct Traffic {
+    near: f32,
+    far: f32,
+}
+
+/// `load` with the traffic of a host whose ranks take turns, from channel to channel, to be its
+/// head. Each of the others sends `member`.
+fn headed(load: Load, machine: &Machine, channels: u32, head: Traffic, member: f32) -> Load {
+    let local = machine.fullest_host as f32;
+    let turn = 1.0 / channels.min(machine.fullest_host) as f32;
+    let far = turn * head.far;
+    let moved =
+        (far + turn * head.near + (1.0 - turn) * member).max(member * (local - 1.0).min(1.0));
+    let mean = (head.far + head.near + member * (local - 1.0)) / local;
+    Load { moved, far_share: far / moved, mean_share: (mean / moved).min(1.0), ..load }
+}
+
+fn hierarchical(single: Load, collective: Collective, machine: &Machine, channels: u32) -> Load {
+    let (hosts, local) = (machine.hosts as f32, machine.fullest_host as f32);
+    let (n, below) = (machine.ranks as f32, (local - 1.0).min(1.0));
+    // A chain's last rank has one neighbour, and those above it have two.
+    let neighbours = (local - 1.0).min(2.0);
+    let (laps, sliced, span, far, near, member) = match collective {
+        Collective::AllReduce => {
+            (2.0, 1.0 / hosts, 1, 2.0 * (hosts - 1.0) / hosts, 1.0, neighbours)
+        }
+        _ => (1.0, local, machine.fullest_host, n - (n / hosts).floor(), n, n),
+    };
+    let (far_hops, leading_hops) = (laps * (hosts - 1.0), 2.0 * (local - 1.0));
+    let load = Load {
+        hops: far_hops + leading_hops,
+        far_hops,
+        leading_hops,
+        pipelined: false,
+        sliced,
+        span,
+        width: 3,
+        crossing: far,
+        ..single
+    };
+    let load = headed(load, machine, channels, Traffic { near: near * below, far }, member);
+    Load { slices: load.moved / sliced, ..load }
+}
+
+fn collnet(single: Load, machine: &Machine, channels: u32, is_direct: bool) -> Load {
+    let others = machine.fullest_host as f32 - 1.0;
+    let (depth, near, member, width) = match is_direct {
+        true => (others.min(1.0), others, 1.0, machine.fullest_host),
+        false => (others, others.min(1.0), others.min(2.0), 2),
+    };
+    let load = Load { hops: 2.0 + 2.0 * depth, far_hops: 2.0, width, crossing: 1.0, ..single };
+    let load = headed(load, machine, channels, Traffic { near, far: 1.0 }, member);
+    Load { slices: load.moved, ..load }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -193,7 +256,7 @@ mod tests {
                 let of = |rank| schedule(&layout, collective, algorithm, Rank(0), Channel(0), rank);
                 let all = Vec::from_iter((0..ranks).map(Rank).map(of));
                 let proof = check(collective, Rank(0), &all).unwrap();
-                let load = Load::of(&Machine::host(ranks, 1), collective, algorithm, false);
+                let load = Load::of(&Machine::host(ranks, 1), collective, algorithm, 1);
                 let case = format!("{algorithm} {collective} on {ranks}: {load:?} {proof:?}");
 
                 let steps = all.iter().flat_map(|one| &one.steps);
@@ -202,6 +265,11 @@ mod tests {
                 // How far a tree reaches from a root depends on the root, which a load leaves out.
                 if algorithm == Algorithm::Tree {
                     assert!(proof.hops as f32 <= load.hops, "{case}");
+                    continue;
+                }
+                // A load of these is an average over the ranks that take turns to be heads.
+                if algorithm >= Algorithm::Hierarchical {
+                    assert_eq!(proof.hops as f32, load.hops, "{case}");
                     continue;
                 }
                 let chunks = proof.most_sent.max(proof.most_received) as f32;

@@ -1,6 +1,6 @@
 //! What the cost model is told about a communicator.
 
-use ferrule_base::{Algorithm, Allowed, Channel, Protocol};
+use ferrule_base::{Algorithm, Allowed, Channel, DataType, OpKind, Protocol};
 
 /// What runs a communicator's steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +46,28 @@ impl Link {
     pub const RDMA: Self = Self { kind: LinkKind::Net, latency: 5.0, bandwidth: 24.0 };
 }
 
+/// A network that reduces, which all hosts have joined.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CollNet {
+    /// The channels that are connected to it.
+    pub channels: u32,
+    /// How many of them it takes to fill its ports.
+    pub period: u32,
+    /// GB/s in one direction that it gives each host, over all channels.
+    pub bandwidth: f32,
+    /// For each [`DataType`], bit `n` says that it does the [`OpKind`] numbered `n`.
+    pub operators: [u8; DataType::ALL.len()],
+    /// The most payload in one of its slices.
+    pub slot_bytes: u64,
+}
+
+impl CollNet {
+    /// Whether it can do its part of `op` on `data`.
+    pub fn supports(&self, data: DataType, op: OpKind) -> bool {
+        self.operators[data as usize] >> op.combining() as u8 & 1 == 1
+    }
+}
+
 /// The fewest and the most channels that a collective may use. Where they cross, `max` holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ChannelLimits {
@@ -73,10 +95,14 @@ pub struct Machine {
     pub ranks: u32,
     /// The number of hosts.
     pub hosts: u32,
+    /// The most ranks on one of them.
+    pub fullest_host: u32,
     /// Between ranks of one host.
     pub inside: Link,
     /// Between hosts; unused if there is only one.
     pub between: Link,
+    /// The network that reduces between hosts, if there is one.
+    pub collnet: Option<CollNet>,
     /// Whether any two ranks of a host are joined as well as neighbours in a ring are.
     pub all_pairs: bool,
     /// Whether the tree of a lone host is a planned chain, as [`Layout::with_trees`] makes it.
@@ -113,8 +139,10 @@ impl Machine {
             kind: RankKind::Host,
             ranks,
             hosts,
+            fullest_host: ranks.div_ceil(hosts.max(1)),
             inside: Link::SHARED_MEMORY,
             between: Link::TCP,
+            collnet: None,
             all_pairs: true,
             planned_trees: false,
             ring_period: 1,
@@ -133,7 +161,10 @@ impl Machine {
     pub(super) fn period(&self, algorithm: Algorithm) -> u32 {
         match algorithm {
             Algorithm::Ring => self.ring_period.max(1),
-            Algorithm::Tree => self.tree_period.max(1),
+            Algorithm::Tree | Algorithm::Hierarchical => self.tree_period.max(1),
+            _ if algorithm.is_collnet() => self.collnet.map_or(1, |net| net.period.max(1)),
+            // Host ranks change ports only from channel to channel.
+            _ if self.kind == RankKind::Host => self.ring_period.max(1),
             _ => 1,
         }
     }

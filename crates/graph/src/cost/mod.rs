@@ -11,7 +11,7 @@ use crate::exists;
 use crate::geometry::VECTOR;
 use ferrule_base::{Algorithm, Allowed, Collective, Protocol, Signature};
 use load::Load;
-pub use machine::{ChannelLimits, Link, LinkKind, Machine, RankKind};
+pub use machine::{ChannelLimits, CollNet, Link, LinkKind, Machine, RankKind};
 use price::Plan;
 use tuning::{GPU, HOST, MOST_DIRECT_RANKS, Tuning};
 
@@ -55,6 +55,9 @@ impl CostModel {
         assert!(machine.ranks > 0, "a communicator has at least one rank");
         assert!(machine.slot_bytes.iter().any(|slot| *slot >= VECTOR), "no protocol is available");
         machine.hosts = machine.hosts.clamp(1, machine.ranks);
+        machine.fullest_host = machine
+            .fullest_host
+            .clamp(machine.ranks.div_ceil(machine.hosts), machine.ranks - machine.hosts + 1);
         machine.max_sources = machine.max_sources.max(4);
         // Only links that are in use may bear on a choice.
         if machine.hosts == 1 {
@@ -111,10 +114,13 @@ impl CostModel {
             if !exists(collective, algorithm)
                 || !allowed.algorithm(collective, algorithm)
                 || (in_rank_order && !direct)
+                || (algorithm.is_collnet() && !self.collnet_takes(signature))
             {
                 continue;
             }
-            let last_resort = direct && self.machine.ranks > MOST_DIRECT_RANKS;
+            let Machine { ranks, hosts, .. } = self.machine;
+            let is_flat = algorithm == Algorithm::Hierarchical && (hosts == 1 || hosts == ranks);
+            let last_resort = is_flat || (direct && ranks > MOST_DIRECT_RANKS);
             for protocol in Protocol::ALL {
                 let method = Method { collective, algorithm, protocol };
                 if !allowed.protocol(collective, protocol) || !self.fits(method, in_rank_order) {
@@ -132,9 +138,15 @@ impl CostModel {
         best.map(|(_, choice)| choice)
     }
 
+    /// Whether there is a CollNet, and it can reduce the call's type by its operator.
+    pub fn collnet_takes(&self, signature: &Signature) -> bool {
+        let both = self.machine.collnet.zip(signature.reduction);
+        both.is_some_and(|(net, (data, op))| net.supports(data, op))
+    }
+
     /// Whether the executor can run `method` at all.
     fn fits(&self, method: Method, at_any_width: bool) -> bool {
-        let load = Load::of(&self.machine, method.collective, method.algorithm, false);
+        let load = Load::of(&self.machine, method.collective, method.algorithm, 1);
         self.machine.slot_bytes[method.protocol as usize] >= VECTOR * u64::from(load.span)
             && (at_any_width || load.width <= self.machine.max_sources)
     }
@@ -142,15 +154,20 @@ impl CostModel {
     /// The numbers of channels worth pricing: the fewest, doubled up to the most that can help,
     /// and rounded down to whole turns of the planned channels.
     fn channel_counts(&self, method: Method, limits: ChannelLimits) -> impl Iterator<Item = u32> {
-        let (least, most) = match self.machine.kind {
-            _ if method.collective == Collective::SendRecv => (1, 1),
-            RankKind::Gpu => (limits.clamp(1), limits.clamp(u32::MAX)),
-            RankKind::Host if method.algorithm == Algorithm::Tree => {
-                (limits.clamp(1), limits.clamp(2))
-            }
-            RankKind::Host => (limits.clamp(1), limits.clamp(1)),
-        };
         let period = self.machine.period(method.algorithm);
+        let useful = match (self.machine.kind, method.algorithm) {
+            (RankKind::Gpu, _) => u32::MAX,
+            (RankKind::Host, Algorithm::Tree) => 2 * period,
+            (RankKind::Host, Algorithm::Hierarchical) => period.max(2),
+            (RankKind::Host, other) if other.is_collnet() => u32::MAX,
+            (RankKind::Host, _) => period,
+        };
+        let connected = match self.machine.collnet {
+            _ if method.collective == Collective::SendRecv => 1,
+            Some(net) if method.algorithm.is_collnet() => net.channels.max(1),
+            _ => u32::MAX,
+        };
+        let [least, most] = [1, useful].map(|count| limits.clamp(count).min(connected));
         let next = move |&count: &u32| {
             let doubled = most.min(2 * count);
             let even = doubled / period * period;

@@ -38,10 +38,12 @@ impl Times {
             hop = tuning.protocols[Protocol::Simple as usize].hop;
         }
         let tree = method.algorithm == Algorithm::Tree;
-        if tree {
+        let chained = matches!(method.algorithm, Algorithm::Hierarchical | Algorithm::CollNetChain);
+        if tree || (chained && !network) {
             efficiency *= tuning.tree_efficiency;
         }
         let follows_ring = method.algorithm == Algorithm::Ring
+            || chained
             || (tree && (machine.hosts > 1 || machine.planned_trees));
         let joined = network || follows_ring || machine.all_pairs;
         let bandwidth = link.bandwidth * if joined { 1.0 } else { OFF_RING_EFFICIENCY };
@@ -94,9 +96,12 @@ pub(super) struct Plan<'a> {
 impl<'a> Plan<'a> {
     pub(super) fn new(model: &'a CostModel, method: Method, channels: u32) -> Self {
         let (machine, tuning) = (&model.machine, model.tuning);
-        let load = Load::of(machine, method.collective, method.algorithm, channels > 1);
-        let [near, far] =
-            [machine.inside, machine.between].map(|link| Times::new(model, method, link));
+        let load = Load::of(machine, method.collective, method.algorithm, channels);
+        let between = match machine.collnet.filter(|_| method.algorithm.is_collnet()) {
+            Some(net) => Link { bandwidth: net.bandwidth, ..machine.between },
+            None => machine.between,
+        };
+        let [near, far] = [machine.inside, between].map(|link| Times::new(model, method, link));
         let mut path = near.mix(far, load.far_hops / load.hops.max(1.0));
         let mut crowd = 1.0;
         if machine.kind == RankKind::Host && machine.ranks_per_core > 1.0 {
@@ -136,6 +141,9 @@ impl<'a> Plan<'a> {
             wanted =
                 wanted.min(balanced.min(wanted).next_power_of_two().max(LEAST_PIPELINED_SLICE));
         }
+        if let Some(net) = self.machine.collnet.filter(|_| self.method.algorithm.is_collnet()) {
+            wanted = wanted.min(net.slot_bytes);
+        }
         let slot = slot_bytes[self.method.protocol as usize];
         wanted.max(VECTOR * u64::from(self.load.span)).min(slot) / VECTOR * VECTOR
     }
@@ -151,7 +159,9 @@ impl<'a> Plan<'a> {
             // With two slots in a FIFO, every second slice waits for the receiver.
             (self.load.hops + (rounds - 1.0) / 2.0) * self.path.hop + slice * self.filling_byte()
         } else {
-            rounds * self.load.hops * self.path.hop
+            let Load { hops, leading_hops, .. } = self.load;
+            let leading = leading_hops * (self.near.hop + slice * self.near.own_byte);
+            rounds * (hops * self.path.hop - leading_hops * self.near.hop) + leading
         }
     }
 

@@ -56,6 +56,7 @@ impl Job {
     pub fn layout(&self) -> Layout {
         Layout::with_rings(&self.nodes, self.rings.orders.clone())
             .with_trees(self.trees.orders.clone())
+            .with_collnet(self.collnet.orders.clone())
     }
 
     /// The ports by which a channel enters and leaves a rank's node. As in a [`Layout`], channels
@@ -70,7 +71,10 @@ impl Job {
         let nodes = self.nodes.iter().max().map_or(1, |last| last + 1);
         let machine = Machine::gpu(self.nodes.len() as u32, nodes);
         let between = Link { bandwidth: self.rings.bandwidth() as f32, ..machine.between };
+        let mut sizes = vec![0; nodes as usize];
+        self.nodes.iter().for_each(|&node| sizes[node as usize] += 1);
         Machine {
+            fullest_host: sizes.into_iter().max().unwrap_or(1),
             inside: self.inside,
             between,
             all_pairs: self.all_pairs,

@@ -1,11 +1,13 @@
 //! What the cost model chooses, and that an executor can always run it.
 
-use crate::{Random, methods, one_host};
+use crate::{Random, methods};
 use Algorithm::*;
 use Collective::*;
 use Protocol::*;
 use ferrule_base::{Algorithm, Allowed, Channel, Collective, Protocol, Rank, Signature};
-use ferrule_graph::{ChannelLimits, Choice, CostModel, Link, Machine, exists, geometry, schedule};
+use ferrule_graph::{
+    ChannelLimits, Choice, CostModel, Layout, Link, Machine, exists, geometry, schedule,
+};
 
 const LARGE: u64 = 128 << 20;
 
@@ -35,16 +37,16 @@ fn two_host_ranks_go_from_one_shot_to_two_and_from_flags_to_whole_slices() {
 }
 
 #[test]
-fn many_hosts_take_few_hops_for_little_data_and_the_ring_for_much() {
+fn many_hosts_take_few_hops_for_little_data_and_a_ring_of_hosts_for_much() {
     let cluster = Machine::gpu(1024, 128);
     let algorithm = |machine, collective, bytes| choose(machine, collective, bytes).algorithm;
     assert_eq!(algorithm(cluster, AllReduce, 1024), Tree);
-    assert_eq!(algorithm(cluster, AllReduce, 8 << 30), Ring);
+    assert_eq!(algorithm(cluster, AllReduce, 8 << 30), Hierarchical);
     assert_eq!(algorithm(cluster, AllGather, 64), Pat);
-    assert_eq!(algorithm(cluster, AllGather, 1 << 20), Ring);
+    assert_eq!(algorithm(cluster, AllGather, 1 << 20), Hierarchical);
     let gigabit =
         Machine { between: Link { bandwidth: 0.118, ..Link::TCP }, ..Machine::host(8, 4) };
-    assert_eq!(algorithm(gigabit, AllReduce, LARGE), Ring);
+    assert_eq!(algorithm(gigabit, AllReduce, LARGE), Hierarchical);
     assert_eq!(
         algorithm(Machine { all_pairs: false, ..Machine::gpu(8, 1) }, AllReduce, LARGE),
         Ring
@@ -120,7 +122,7 @@ fn every_choice_on_any_machine_can_be_run() {
         machine.slot_bytes = [0; 3].map(|_| random.pick(&[0, 8, 56, 3584, 1 << 19]));
         machine.slot_bytes[random.below(3) as usize] += 16;
         machine.channels = ChannelLimits { min: random.below(8), max: random.below(64) };
-        machine.allowed.algorithms.fill(random.below(32) as u8);
+        machine.allowed.algorithms.fill(random.below(256) as u8);
         machine.allowed.protocols.fill(random.below(8) as u8);
         machine.deterministic = random.below(4) == 0;
         machine.max_sources =
@@ -144,8 +146,8 @@ fn every_choice_on_any_machine_can_be_run() {
             assert!(matches!(choice.algorithm, OneShot | TwoShot), "{case}");
         }
         let (root, rank) = (Rank(0), Rank(random.below(2) * random.below(ranks)));
-        let steps =
-            schedule(&one_host(ranks), collective, choice.algorithm, root, Channel(0), rank);
+        let layout = Layout::new(&Vec::from_iter((0..ranks).map(|rank| rank % machine.hosts)));
+        let steps = schedule(&layout, collective, choice.algorithm, root, Channel(0), rank);
         let width = steps.steps.iter().map(|step| step.sources.max(step.sinks)).max();
         assert!(width <= Some(machine.max_sources), "{case}");
         let cut =

@@ -1,6 +1,7 @@
 //! Tests of plans, schedules, their checker, geometry and the cost model.
 
 mod bytes;
+mod clusters;
 mod cost;
 mod faults;
 mod layout;
@@ -11,11 +12,13 @@ use ferrule_base::step::Schedule;
 use ferrule_base::{Algorithm, Channel, Collective, Rank};
 use ferrule_graph::{Layout, exists, schedule};
 
-/// Every collective with each of its algorithms.
+/// Every collective with each of its algorithms that need no CollNet.
 fn methods() -> impl Iterator<Item = (Collective, Algorithm)> {
     let collectives = Collective::ALL.into_iter().filter(|one| *one != Collective::SendRecv);
     let pairs = collectives.flat_map(|collective| Algorithm::ALL.map(|one| (collective, one)));
-    pairs.filter(|(collective, algorithm)| exists(*collective, *algorithm))
+    pairs.filter(|(collective, algorithm)| {
+        exists(*collective, *algorithm) && !algorithm.is_collnet()
+    })
 }
 
 fn one_host(ranks: u32) -> Layout {

@@ -32,6 +32,7 @@ fn prove_at_stated_cost(layout: &Layout, method: (Collective, Algorithm), root: 
         (Broadcast, TwoShot) => cost == (2.min(n - 1), n - 1, n - 1),
         (Reduce, TwoShot) => cost == (2, n, 2 * (n - 1)),
         (_, TwoShot) => cost == (2, 2 * (n - 1), 2 * (n - 1)),
+        (_, Hierarchical | CollNetChain | CollNetDirect) => hops == 2 * (n - 1),
     };
     assert!(as_stated, "{method:?} on {n} ranks with root {root} costs {cost:?}");
     assert!(in_rank_order || !matches!(method.1, OneShot | TwoShot), "{method:?} on {n} ranks");
