@@ -40,6 +40,7 @@ use ferrule_net::{
 
 pub use interfaces::{Interface, interfaces};
 pub use ports::{bind_listener, port_range};
+pub use socket::{Socket, part};
 
 use stripes::Striping;
 

@@ -58,14 +58,15 @@ extern "C" fn in_child() {
     }
 }
 
-pub(crate) struct Socket {
+/// A socket that is closed in a forked child.
+pub struct Socket {
     inner: ManuallyDrop<socket2::Socket>,
     generation: u32,
 }
 
 impl Socket {
     /// Takes the socket that `open` makes, with no fork in between.
-    pub(crate) fn open<E>(open: impl FnOnce() -> Result<socket2::Socket, E>) -> Result<Self, E> {
+    pub fn open<E>(open: impl FnOnce() -> Result<socket2::Socket, E>) -> Result<Self, E> {
         watch_for_forks();
         let mut descriptors = lock();
         let inner = ManuallyDrop::new(open()?);
@@ -78,7 +79,8 @@ impl Socket {
         self.generation != GENERATION.load(Relaxed)
     }
 
-    pub(crate) fn get(&self) -> io::Result<&socket2::Socket> {
+    /// The socket, unless it is inherited.
+    pub fn get(&self) -> io::Result<&socket2::Socket> {
         if self.is_inherited() {
             return Err(io::Error::other("the connection belongs to the parent of this fork"));
         }
@@ -86,7 +88,7 @@ impl Socket {
     }
 
     /// Sets the options of a socket that carries messages to or from `peer`.
-    pub(crate) fn tune(&self, peer: SocketAddr) -> io::Result<()> {
+    pub fn tune(&self, peer: SocketAddr) -> io::Result<()> {
         let socket = self.get()?;
         if peer.ip().is_loopback() {
             // Nothing is congested here, and BBR's pacing would only add timers.
@@ -125,7 +127,7 @@ impl Socket {
     ///
     /// # Safety
     /// Each part is readable.
-    pub(crate) unsafe fn send(&self, parts: &[libc::iovec]) -> io::Result<usize> {
+    pub unsafe fn send(&self, parts: &[libc::iovec]) -> io::Result<usize> {
         let (fd, message) = (self.get()?.as_raw_fd(), message(parts));
         // SAFETY: the caller's promise.
         Ok(retry(|| unsafe { libc::sendmsg(fd, &message, libc::MSG_NOSIGNAL) })?.unwrap_or(0))
@@ -136,7 +138,7 @@ impl Socket {
     ///
     /// # Safety
     /// Each part is writable.
-    pub(crate) unsafe fn receive(&self, parts: &[libc::iovec]) -> io::Result<usize> {
+    pub unsafe fn receive(&self, parts: &[libc::iovec]) -> io::Result<usize> {
         let fd = self.get()?.as_raw_fd();
         let received = retry(|| match parts {
             // SAFETY: the caller's promise. This form spares the kernel copying in a header.
@@ -155,7 +157,8 @@ impl Socket {
         unsafe { self.send(&[part(bytes.as_ptr(), bytes.len())]) }
     }
 
-    pub(crate) fn read(&self, bytes: &mut [u8]) -> io::Result<usize> {
+    /// [`Self::receive`] into one slice.
+    pub fn read(&self, bytes: &mut [u8]) -> io::Result<usize> {
         // SAFETY: the part is `bytes`.
         unsafe { self.receive(&[part(bytes.as_mut_ptr(), bytes.len())]) }
     }
@@ -172,7 +175,8 @@ impl Drop for Socket {
     }
 }
 
-pub(crate) fn part(start: *const u8, len: usize) -> libc::iovec {
+/// Memory for [`Socket::send`] or [`Socket::receive`].
+pub fn part(start: *const u8, len: usize) -> libc::iovec {
     libc::iovec { iov_base: start.cast_mut().cast(), iov_len: len }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! A vendor implements [`Plugin`] and the traits that it hands out, and exports it with
 //! [`export_plugin!`]. A host gets a [`Net`] from [`select`] or [`load`] and uses the same traits.
-//! This crate knows nothing of collectives, ranks or any particular network.
+//! A network that reduces has traits of its own, in [`collnet`]. This crate knows nothing of
+//! algorithms, ranks or any particular network.
 //!
 //! ```
 //! use ferrule_net::{Buffer, Net, Region, Result};
@@ -37,6 +38,7 @@
 //! ```
 
 mod abi;
+pub mod collnet;
 pub mod conformance;
 mod contract;
 mod error;
@@ -60,7 +62,9 @@ pub use types::{Buffer, Handle, Memory, MemoryKind, Properties, Region, Request,
 /// What [`export_plugin!`] expands to. Not part of the API.
 #[doc(hidden)]
 pub mod __export {
+    pub use crate::abi::collnet::plugin::header as coll_header;
     pub use crate::abi::plugin::header;
+    pub use crate::nccl::collnet::{Table as CollTable, export::table as coll_table};
     pub use crate::nccl::{export::table, table::Table};
     pub use abi_stable::library::LibHeader;
 }

@@ -90,7 +90,7 @@ impl Opened {
         unsafe { self.0.get::<T>(symbol.to_string().as_bytes()) }.ok().map(|symbol| *symbol)
     }
 
-    fn exports(&self, symbol: impl fmt::Display) -> bool {
+    pub(crate) fn exports(&self, symbol: impl fmt::Display) -> bool {
         self.find::<*const ()>(symbol).is_some()
     }
 

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use abi_stable::StableAbi;
 use abi_stable::abi_stability::abi_checking::{
     AbiInstability, AbiInstabilityErrors, check_layout_compatibility,
 };
@@ -24,24 +23,7 @@ pub(crate) struct Module(ModuleRef);
 
 impl Module {
     pub(crate) fn check(header: AbiHeaderRef) -> Result<Self> {
-        let refuse = |why: String| {
-            let remedy = "rebuild it against a release of ferrule-net that has ABI version 1";
-            Error::new(ErrorKind::InvalidUsage, format!("{why}; {remedy}"))
-        };
-        let header = header.upgrade().map_err(|_| {
-            refuse("its module was not made by abi_stable 0.11 for this platform".into())
-        })?;
-        let (theirs, ours) = (header.version_strings(), ModuleRef::VERSION_STRINGS);
-        if theirs.version.split('.').next() != ours.version.split('.').next() {
-            return Err(refuse(format!("it has ABI version {theirs}, and this host has {ours}")));
-        }
-        let layout = header.layout().ok_or_else(|| refuse("it records no type layout".into()))?;
-        check_layout_compatibility(ModuleRef::LAYOUT, layout).map_err(|errors| {
-            refuse(format!("its layout differs from this host's: {}", first_difference(&errors)))
-        })?;
-        // SAFETY: the layout was checked just above.
-        let module = unsafe { header.unchecked_layout() };
-        module.map(Self).map_err(|error| refuse(format!("its module failed to load: {error}")))
+        checked(header).map(Self)
     }
 
     pub(crate) fn name(self) -> &'static str {
@@ -49,14 +31,41 @@ impl Module {
     }
 
     pub(crate) fn init(self, host: &Host) -> Result<Box<dyn Net>> {
-        let context = Object(Box::into_raw(Box::new(host.clone())).cast());
-        // SAFETY: the three functions take the context made here.
-        let started = take(unsafe { self.0.init()(v1::Host { context, log, setting, release }) })?;
+        // SAFETY: `lend` makes what `init` takes.
+        let started = take(unsafe { self.0.init()(lend(host)) })?;
         Ok(Box::new(Loaded {
             net: Arc::new(Remote { module: self.0, object: started.net, _net: None }),
             devices: started.devices.iter().map(Properties::from).collect(),
         }))
     }
+}
+
+/// The module behind `header`, if its version and layout are ours.
+pub(super) fn checked<M: RootModule>(header: AbiHeaderRef) -> Result<M> {
+    let refuse = |why: String| {
+        let remedy = "rebuild it against a release of ferrule-net that has ABI version 1";
+        Error::new(ErrorKind::InvalidUsage, format!("{why}; {remedy}"))
+    };
+    let header = header.upgrade().map_err(|_| {
+        refuse("its module was not made by abi_stable 0.11 for this platform".into())
+    })?;
+    let (theirs, ours) = (header.version_strings(), M::VERSION_STRINGS);
+    if theirs.version.split('.').next() != ours.version.split('.').next() {
+        return Err(refuse(format!("it has ABI version {theirs}, and this host has {ours}")));
+    }
+    let layout = header.layout().ok_or_else(|| refuse("it records no type layout".into()))?;
+    check_layout_compatibility(M::LAYOUT, layout).map_err(|errors| {
+        refuse(format!("its layout differs from this host's: {}", first_difference(&errors)))
+    })?;
+    // SAFETY: the layout was checked just above.
+    let module = unsafe { header.unchecked_layout() };
+    module.map_err(|error| refuse(format!("its module failed to load: {error}")))
+}
+
+/// `host` as a module's `init` takes it.
+pub(super) fn lend(host: &Host) -> v1::Host {
+    let context = Object(Box::into_raw(Box::new(host.clone())).cast());
+    v1::Host { context, log, setting, release }
 }
 
 /// Where two layouts part. abi_stable's own report runs to many pages.
@@ -83,7 +92,7 @@ fn first_difference(errors: &AbiInstabilityErrors) -> String {
 }
 
 unsafe extern "C" fn log(context: Object, level: u32, line: RStr<'_>) {
-    // SAFETY: `init` made the context from a `Host`, and it has not been released.
+    // SAFETY: `lend` made the context from a `Host`, and it has not been released.
     let host = unsafe { &*context.0.cast::<Host>() };
     let _ = contain(|| {
         host.log(level_from(level), line);
@@ -98,12 +107,12 @@ unsafe extern "C" fn setting(context: Object, name: RStr<'_>) -> ROption<RString
 }
 
 unsafe extern "C" fn release(context: Object) {
-    // SAFETY: `init` made the context from a box, and this is its last use.
+    // SAFETY: `lend` made the context from a box, and this is its last use.
     drop(unsafe { Box::from_raw(context.0.cast::<Host>()) });
 }
 
 #[inline]
-fn take<T>(result: RResult<T, v1::Error>) -> Result<T> {
+pub(super) fn take<T>(result: RResult<T, v1::Error>) -> Result<T> {
     result.into_result().map_err(Error::from)
 }
 

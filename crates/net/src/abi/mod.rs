@@ -3,6 +3,7 @@
 //! `v1` declares the layout; `plugin` fills it in from a back end; `host` turns it back into the
 //! traits.
 
+pub(crate) mod collnet;
 mod convert;
 pub(crate) mod host;
 pub(crate) mod plugin;

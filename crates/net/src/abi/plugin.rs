@@ -65,12 +65,12 @@ impl Owned {
     }
 }
 
-fn wrong_object() -> Error {
+pub(super) fn wrong_object() -> Error {
     Error::new(ErrorKind::InvalidArgument, "the host passed the wrong kind of object")
 }
 
 #[inline]
-fn answer<T>(call: impl FnOnce() -> Result<T>) -> RResult<T, v1::Error> {
+pub(super) fn answer<T>(call: impl FnOnce() -> Result<T>) -> RResult<T, v1::Error> {
     contain(call).map_err(v1::Error::from).into()
 }
 
@@ -119,15 +119,15 @@ impl Drop for Lent {
     }
 }
 
+pub(super) fn borrow(host: v1::Host) -> Host {
+    let logger = std::sync::Arc::new(Lent(host));
+    let settings = logger.clone();
+    Host::new(move |level, line| logger.log(level, line), move |name| settings.setting(name))
+}
+
 unsafe extern "C" fn init<P: Plugin>(host: v1::Host) -> RResult<v1::Started, v1::Error> {
     answer(|| {
-        let logger = std::sync::Arc::new(Lent(host));
-        let settings = logger.clone();
-        let host = Host::new(
-            move |level, line| logger.log(level, line),
-            move |name| settings.setting(name),
-        );
-        let net = P::init(host)?;
+        let net = P::init(borrow(host))?;
         let devices = net.devices().iter().map(v1::Properties::from).collect();
         Ok(v1::Started { net: Owned::Net(Box::new(net)).give(), devices })
     })

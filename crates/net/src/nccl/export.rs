@@ -13,7 +13,9 @@ use super::export_comm::{self as comm, End};
 use super::properties::RawProperties;
 use super::table::*;
 use crate::export::contain;
-use crate::{Connector, Error, ErrorKind, Handle, Host, Level, Listener, Net, Plugin, Result};
+use crate::{
+    Connector, Error, ErrorKind, Handle, Host, Level, Listener, Net, Plugin, Properties, Result,
+};
 
 /// `NCCL_INIT | NCCL_NET`.
 const SUBSYSTEMS: c_ulong = 0x11;
@@ -76,10 +78,38 @@ struct Started {
     net: Box<dyn Net>,
     host: Host,
     process: u32,
-    /// Each device's name and PCI path, which the host keeps pointers to.
-    strings: Vec<(CString, Option<CString>)>,
+    devices: Described,
     /// `connect` has only the handle to tell one attempt from another, and all its bytes are taken.
     connecting: Mutex<Vec<(Handle, Box<dyn Connector>)>>,
+}
+
+/// Devices, each with its name and PCI path as the C strings that the host keeps pointers to.
+pub(super) struct Described(Vec<(Properties, CString, Option<CString>)>);
+
+impl Described {
+    pub(super) fn new(devices: &[Properties]) -> Self {
+        let describe = |device: &Properties| {
+            let path = device.pci_path.as_ref().map(|path| c_string(path.as_os_str().as_bytes()));
+            (device.clone(), c_string(device.name.as_bytes()), path)
+        };
+        Self(devices.iter().map(describe).collect())
+    }
+
+    pub(super) fn index(&self, device: c_int) -> Result<usize> {
+        let index = usize::try_from(device).ok().filter(|&index| index < self.0.len());
+        index.ok_or_else(|| Error::new(ErrorKind::InvalidArgument, format!("no device {device}")))
+    }
+
+    /// # Safety
+    /// `out` has room for the properties of that version.
+    pub(super) unsafe fn write(&self, device: c_int, out: Ptr, version: u32) -> Result<()> {
+        let (properties, name, path) = &self.0[self.index(device)?];
+        // SAFETY: the caller's promise.
+        unsafe {
+            RawProperties::new(device, properties, name, path.as_deref()).write(out, version)
+        };
+        Ok(())
+    }
 }
 
 /// Null or leaked.
@@ -102,7 +132,7 @@ pub(super) fn answer(body: impl FnOnce() -> Result<()>) -> Code {
 }
 
 #[cold]
-fn report(host: Option<&Host>, error: &Error) -> Code {
+pub(super) fn report(host: Option<&Host>, error: &Error) -> Code {
     host.inspect(|host| host.warn(error));
     code_for(error.kind())
 }
@@ -112,7 +142,7 @@ fn c_string(bytes: &[u8]) -> CString {
 }
 
 /// NCCL exports its configuration files to the environment, so that is where settings are.
-fn host_for(logger: Option<Logger>) -> Host {
+pub(super) fn host_for(logger: Option<Logger>) -> Host {
     let log = move |level, line: &str| {
         let level = match level {
             Level::Warn => LOG_WARN,
@@ -137,12 +167,9 @@ unsafe extern "C" fn init<P: Plugin>(logger: Option<Logger>) -> Code {
             return Ok(());
         }
         let net = Box::new(P::init(host.clone())?);
-        let strings = net.devices().iter().map(|device| {
-            let path = device.pci_path.as_ref().map(|path| c_string(path.as_os_str().as_bytes()));
-            (c_string(device.name.as_bytes()), path)
-        });
-        let (strings, host, connecting) = (strings.collect(), host.clone(), Mutex::default());
-        let started = Box::new(Started { net, host, process, strings, connecting });
+        let (devices, host) = (Described::new(net.devices()), host.clone());
+        let started =
+            Box::new(Started { net, host, process, devices, connecting: Mutex::default() });
         STARTED.store(Box::into_raw(started), Ordering::Release);
         Ok(())
     });
@@ -175,25 +202,17 @@ unsafe extern "C" fn finalize(_: Ptr) -> Code {
 
 unsafe extern "C" fn devices(count: *mut c_int) -> Code {
     // SAFETY: the host gives a place for the result.
-    answer(|| started().map(|started| unsafe { *count = started.strings.len() as c_int }))
+    answer(|| started().map(|started| unsafe { *count = started.devices.0.len() as c_int }))
 }
 
 fn checked(device: c_int) -> Result<(&'static Started, usize)> {
     let started = started()?;
-    let index = usize::try_from(device).ok().filter(|&index| index < started.strings.len());
-    let missing = || Error::new(ErrorKind::InvalidArgument, format!("no device {device}"));
-    Ok((started, index.ok_or_else(missing)?))
+    Ok((started, started.devices.index(device)?))
 }
 
 unsafe extern "C" fn get_properties<const V: u32>(device: c_int, out: Ptr) -> Code {
-    answer(|| {
-        let (started, index) = checked(device)?;
-        let (name, path) = &started.strings[index];
-        let raw = RawProperties::new(device, &started.net.devices()[index], name, path.as_deref());
-        // SAFETY: the host gives the properties of the version that it chose.
-        unsafe { raw.write(out, V) };
-        Ok(())
-    })
+    // SAFETY: the host gives the properties of the version that it chose.
+    answer(|| unsafe { started()?.devices.write(device, out, V) })
 }
 
 unsafe extern "C" fn listen(device: c_int, handle: Ptr, out: Out) -> Code {
@@ -277,7 +296,7 @@ unsafe extern "C" fn close_listen(listener: Ptr) -> Code {
 
 /// # Safety
 /// `object` is null or a boxed `T`, and this is its last use.
-pub(super) unsafe fn release<T>(object: Ptr) -> Code {
+pub(crate) unsafe fn release<T>(object: Ptr) -> Code {
     answer(|| {
         if !object.is_null() {
             // SAFETY: the caller's promise.

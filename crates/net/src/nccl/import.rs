@@ -100,10 +100,10 @@ pub(super) fn failure(plugin: &str, entry: &str, code: Option<Code>) -> Error {
 /// because some keep a connection's state in it between calls.
 #[derive(Clone)]
 #[repr(C, align(16))]
-pub(super) struct RawHandle(Handle);
+pub(super) struct RawHandle(pub(super) Handle);
 
 impl RawHandle {
-    fn as_ptr(&mut self) -> Ptr {
+    pub(super) fn as_ptr(&mut self) -> Ptr {
         (&raw mut *self).cast()
     }
 }

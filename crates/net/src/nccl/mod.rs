@@ -4,6 +4,7 @@
 //! traits; `export` turns the traits into a C plugin.
 
 mod accept;
+pub(crate) mod collnet;
 mod comm;
 pub(crate) mod export;
 mod export_comm;

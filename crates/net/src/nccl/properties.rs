@@ -126,6 +126,11 @@ impl RawProperties {
         }
     }
 
+    /// The same, with the largest collective as the largest message.
+    pub(super) fn for_collectives(self) -> Self {
+        Self { max_p2p_bytes: self.max_coll_bytes, ..self }
+    }
+
     /// What the plugin left out, or set to nonsense, gets the default.
     ///
     /// # Safety

@@ -45,6 +45,7 @@ pub(super) struct Config {
 macro_rules! entry {
     ($($argument:ty),*) => { Option<unsafe extern "C" fn($($argument),*) -> Code> };
 }
+pub(super) use entry;
 
 #[repr(C)]
 pub(super) union Init {
