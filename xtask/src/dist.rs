@@ -17,6 +17,7 @@ pub(crate) struct Args {}
 const BUILT: &[(&str, &str, &str)] = &[
     ("ferrule-capi", "libnccl.so", "lib/libnccl.so.2"),
     ("ferrule-cli", "ferrule", "bin/ferrule"),
+    ("ferrule-plugin-sharp", "libnccl_net_sharp.so", "lib/libnccl-net-sharp.so"),
     ("ferrule-plugin-socket", "libnccl_net_socket.so", "lib/libnccl-net-socket.so"),
 ];
 

@@ -3,6 +3,7 @@
 //! The exit status is 0 for success, 1 for a run that failed or gave wrong results, and 2 for bad
 //! input.
 
+mod aggregator;
 mod bench;
 mod env;
 mod plan;
@@ -24,6 +25,7 @@ enum Command {
     Env(env::Args),
     Run(run::Args),
     Status(status::Args),
+    Aggregator(aggregator::Args),
     Plugin(plugin::Args),
 }
 
@@ -38,6 +40,7 @@ fn main() -> ExitCode {
         Command::Env(args) => env::run(args),
         Command::Run(args) => run::run(args),
         Command::Status(args) => status::run(args),
+        Command::Aggregator(args) => aggregator::run(args),
         Command::Plugin(args) => plugin::run(args),
     };
     match outcome {
