@@ -129,7 +129,7 @@ typedef struct ncclConfig_v23100 {
   int splitShare;
   int trafficClass;
   const char* commName; /* a name for messages */
-  int collnetEnable;
+  int collnetEnable;    /* as NCCL_COLLNET_ENABLE */
   int CTAPolicy;
   int shrinkShare;
   int nvlsCTAs;

@@ -174,7 +174,7 @@ fn all_reduce_matrix() -> Vec<Trial> {
 fn forced_methods() -> Vec<Trial> {
     // Only GPUs have LL128; host ranks must run on without it.
     let mut tests = vec![Run::new("all_reduce_sweep", 3).with("NCCL_PROTO", "LL128").test()];
-    for algorithm in ["Ring", "Tree", "PAT", "OneShot", "TwoShot"] {
+    for algorithm in ["Ring", "Tree", "PAT", "OneShot", "TwoShot", "Hierarchical"] {
         let forced = |case, ranks, transport| {
             Run { transport, ..Run::new(case, ranks) }.with("NCCL_ALGO", algorithm)
         };

@@ -77,6 +77,10 @@ pub(crate) struct CommConfig {
     min_ctas: c_int,
     max_ctas: c_int,
     net_name: *const c_char,
+    split_share: c_int,
+    traffic_class: c_int,
+    name: *const c_char,
+    collnet_enable: c_int,
 }
 
 // SAFETY: integers and a raw pointer.
@@ -91,6 +95,10 @@ unsafe impl Versioned for CommConfig {
             min_ctas: UNSET,
             max_ctas: UNSET,
             net_name: ptr::null(),
+            split_share: UNSET,
+            traffic_class: UNSET,
+            name: ptr::null(),
+            collnet_enable: UNSET,
         }
     }
 }
@@ -113,8 +121,10 @@ impl CommConfig {
             )));
         }
         let (least, most) = channel_limits(given.min_ctas, given.max_ctas)?;
+        let flag = |value: c_int| (value != UNSET).then(|| value.to_string());
         let choices = [
-            ("NCCL_COMM_BLOCKING", (given.blocking != UNSET).then(|| given.blocking.to_string())),
+            ("NCCL_COMM_BLOCKING", flag(given.blocking)),
+            ("NCCL_COLLNET_ENABLE", flag(given.collnet_enable)),
             ("NCCL_MIN_CTAS", least.map(|least| least.to_string())),
             ("NCCL_MAX_CTAS", most.map(|most| most.to_string())),
             // SAFETY: the caller's promise.

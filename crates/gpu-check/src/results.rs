@@ -31,8 +31,10 @@ pub(crate) fn all_reduce(crew: &Crew) -> Result<()> {
 
 pub(crate) fn methods(crew: &Crew) -> Result<()> {
     let mut seed = 0;
-    for (algorithm, protocol) in
-        Algorithm::ALL.into_iter().flat_map(|one| Protocol::ALL.map(|other| (one, other)))
+    for (algorithm, protocol) in Algorithm::ALL
+        .into_iter()
+        .filter(|one| !one.is_collnet())
+        .flat_map(|one| Protocol::ALL.map(|other| (one, other)))
     {
         let crew =
             &crew.with(&[("NCCL_ALGO", algorithm.name()), ("NCCL_PROTO", protocol.name())])?;

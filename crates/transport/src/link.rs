@@ -1,6 +1,7 @@
 //! A link: the two connections between two ranks on one channel, whatever carries them.
 
 use crate::Result;
+use crate::collnet::CollNetLink;
 use crate::connect::Connecting;
 use crate::net::NetLink;
 use crate::shm::ShmLink;
@@ -32,6 +33,7 @@ pub struct Link(pub(crate) Kind);
 pub(crate) enum Kind {
     Shm(ShmLink),
     Net(NetLink),
+    CollNet(Box<CollNetLink>),
     Connecting(Box<Connecting>),
 }
 
@@ -44,6 +46,7 @@ macro_rules! dispatch {
         match &mut $self.0 {
             Kind::Shm(link) => link.$method($($argument),*),
             Kind::Net(link) => link.$method($($argument),*),
+            Kind::CollNet(link) => link.$method($($argument),*),
             Kind::Connecting(_) => $otherwise,
         }
     };
@@ -118,6 +121,7 @@ impl Link {
         match &mut self.0 {
             Kind::Shm(link) => Ok(link.is_settled()),
             Kind::Net(link) => link.flush(),
+            Kind::CollNet(link) => link.flush(),
             Kind::Connecting(connecting) => {
                 if let Some(connected) = connecting.poll()? {
                     self.0 = connected;
@@ -141,12 +145,18 @@ impl Link {
         matches!(self.0, Kind::Shm(_))
     }
 
+    /// Whether its far end is a network that reduces, and no rank.
+    pub fn is_collnet(&self) -> bool {
+        matches!(self.0, Kind::CollNet(_))
+    }
+
     /// How long a peer's last slices may still be on their way after it is known to have gone.
     pub fn lag(&self) -> Duration {
         match &self.0 {
             Kind::Shm(_) => Duration::ZERO,
             Kind::Net(link) => link.lag(),
             Kind::Connecting(_) => Duration::from_millis(500),
+            Kind::CollNet(_) => Duration::from_secs(2),
         }
     }
 }

@@ -5,6 +5,7 @@ use super::stamp::stamp;
 use crate::Result;
 use crate::call::{Call, Route, Span};
 use crate::journal::Method;
+use crate::rank::collnet::{self, Groups};
 use crate::raw::{Scalar, Tuning};
 use crate::tuner::Tuner;
 use ferrule_base::step::Schedule;
@@ -28,6 +29,7 @@ pub(super) struct Plan {
     pub tuner: Option<Arc<Tuner>>,
     pub sizes: Sizes,
     pub salt: u64,
+    pub groups: Groups,
 }
 
 /// Which schedule a program runs.
@@ -155,6 +157,7 @@ impl Planner {
             return self.cut_transfer(&signature, role, &choice);
         }
         info!(Tuning, "{signature}: {algorithm}, {protocol}, {channels} channels");
+        collnet::explain(call, &self.plan.model, self.plan.rank);
         let role = Role::Collective(signature.collective, algorithm, signature.root);
         (0..channels).map(|channel| self.part(&signature, role, &choice, channel)).collect()
     }
@@ -218,7 +221,7 @@ impl Planner {
 
     fn program(&mut self, role: Role, channel: u32) -> Result<Program> {
         let Plan { rank, ref layout, sizes, salt, .. } = self.plan;
-        let schedule = match role {
+        let mut schedule = match role {
             Role::Collective(collective, algorithm, root) => {
                 ferrule_graph::schedule(layout, collective, algorithm, root, Channel(channel), rank)
             }
@@ -237,7 +240,19 @@ impl Planner {
         };
         let surroundings =
             Surroundings { status: self.status, calls, scratch, salt, shape: sizes.fifo };
-        let connect = |peer, direction| self.connections.link(peer, channel, direction);
+        // The spokesman is on another host, and so no other peer in a CollNet's schedule.
+        let groups = &self.plan.groups;
+        let spokesman =
+            schedule.peers.last_mut().filter(|peer| **peer == Rank::COLLNET).map(|peer| {
+                *peer = groups.spokesman(Channel(channel));
+                *peer
+            });
+        let connect = |peer, direction| match spokesman == Some(peer) {
+            true => self
+                .connections
+                .collnet_link(channel, direction, || groups.take(Channel(channel))),
+            false => self.connections.link(peer, channel, direction),
+        };
         let words = assemble(&schedule, &surroundings, connect)?;
 
         let original = self.connections.host_pool.take(size_of_val(&words[..]))?;

@@ -112,14 +112,17 @@ impl Atlas {
         self.layout.hosts() > 1 && seats.any(|seat| !seat.receives.is_empty())
     }
 
-    /// The ranks whose rings and trees leave through `relay`'s GPU, and by how many connections.
+    /// The ranks whose rings, trees and rails leave through `relay`'s GPU, and by how many connections.
     pub(super) fn clients(&self, relay: Rank) -> Vec<(Rank, u32)> {
         let relayed = |rank: Rank, channel| {
             let tree = self.layout.tree(Channel(channel), rank);
             let next = self.layout.ring_neighbours(Channel(channel), rank).1;
             let mut peers = Vec::from_iter(tree.parent.into_iter().chain(tree.children));
-            peers.retain(|&peer| peer != next);
-            peers.push(next);
+            let host = self.layout.host_of(rank);
+            let head = |host| self.layout.chain(Channel(channel), host % self.layout.hosts())[0];
+            peers.extend([next].into_iter().chain((head(host) == rank).then(|| head(host + 1))));
+            peers.sort();
+            peers.dedup();
             let is_relayed = |peer: &Rank| {
                 self.job.nodes[peer.index()] != self.job.nodes[rank.index()]
                     && self.route(rank, *peer, channel, Direction::Send).place
@@ -142,12 +145,12 @@ impl Atlas {
         }
     }
 
-    /// The port of the tree that joins the two, or else one next to `rank`.
+    /// The port of the trees and rails, if both head their hosts; or else one next to `rank`.
     fn other_port(&self, rank: Rank, peer: Rank, channel: u32) -> u32 {
         let in_tree = (channel < self.channels).then_some(Channel(channel)).and_then(|channel| {
-            let tree = self.layout.tree(channel, rank);
+            let is_head = |one| self.layout.chain(channel, self.layout.host_of(one))[0] == one;
             let ports = self.job.ports(Pattern::Tree, channel, rank)?;
-            (tree.parent == Some(peer) || tree.children.contains(&peer)).then_some(ports.entry)
+            (is_head(rank) && is_head(peer)).then_some(ports.entry)
         });
         // Going by the pair, so that an all-to-all spreads over the ports.
         let (nearest, turn) = (&self.seat(rank).nearest, channel + rank.0 + peer.0);

@@ -89,6 +89,7 @@ impl Setup {
             tuner: terms.tuner.clone(),
             sizes,
             salt: terms.id,
+            groups: terms.groups.clone(),
         };
         let (prove, fence) = (module.function(PROVE)?, launcher.fence()?);
         let (context, routes) = (&device.context, Box::new(atlas));

@@ -71,7 +71,7 @@ impl Engine {
     pub(crate) fn new(terms: &Terms) -> Result<Self> {
         Ok(Self {
             planner: Planner::new(terms)?,
-            ports: Ports::new(terms.fabric.clone(), Journal::new(terms)),
+            ports: Ports::new(terms),
             queue: VecDeque::new(),
             groups: VecDeque::new(),
             remaining: None,

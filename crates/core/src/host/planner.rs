@@ -5,7 +5,7 @@ use super::ports::{IN, OUT, Ports};
 use super::stamp::Stamp;
 use crate::Result;
 use crate::call::{Call, Route};
-use crate::rank::Terms;
+use crate::rank::{Terms, collnet};
 use crate::raw::Scalar;
 use crate::tuner::Tuner;
 use ferrule_base::step::{Geometry, Place, Schedule};
@@ -73,7 +73,9 @@ pub(super) struct Planner {
 
 impl Planner {
     pub(super) fn new(terms: &Terms) -> Result<Self> {
-        let mut machine = terms.limit(Machine::host(terms.size, terms.host_count()));
+        let layout = terms.rails.layout(&terms.hosts);
+        let mut machine = terms.rails.carry(terms.limit(Machine::host(terms.size, layout.hosts())));
+        machine.fullest_host = layout.fullest_host();
         let slot = terms.fabric.slot_bytes as u64;
         machine.slot_bytes = [slot.min(LOW_LATENCY_BYTES as u64), 0, slot];
         if !terms.fabric.shared_memory {
@@ -84,7 +86,6 @@ impl Planner {
         {
             warn!("NCCL_PROTO asks for LL128, which only GPU ranks have; using another protocol");
         }
-        let layout = Layout::new(&terms.hosts);
         terms.log_channels(&layout, machine.channels.min.min(machine.channels.max));
         Ok(Self {
             rank: terms.rank,
@@ -117,6 +118,7 @@ impl Planner {
         if let Some((plan, _)) = self.recall(call) {
             return *plan;
         }
+        collnet::explain(call, &self.model, self.rank);
         let choice = call.choice(&self.model, self.tuner.as_deref());
         let Choice { algorithm, protocol, channels, microseconds, .. } = choice;
         info!(

@@ -3,6 +3,7 @@
 use super::stamp::Stamp;
 use crate::Error;
 use crate::journal::{CHECKS, Journal, Traffic};
+use crate::rank::{Rails, Terms, collnet};
 use ferrule_base::{Channel, Fingerprint, Rank};
 use ferrule_transport::{Fabric, Link, Mailbox};
 use std::collections::HashMap;
@@ -44,14 +45,24 @@ impl Port {
 
 pub(super) struct Ports {
     fabric: Fabric,
+    rails: Rails,
+    groups: collnet::Groups,
     numbers: HashMap<(Rank, Channel), u32>,
     pub all: Vec<Port>,
     pub journal: Arc<Journal>,
 }
 
 impl Ports {
-    pub(super) fn new(fabric: Fabric, journal: Arc<Journal>) -> Self {
-        Self { fabric, numbers: HashMap::new(), all: Vec::new(), journal }
+    pub(super) fn new(terms: &Terms) -> Self {
+        let Terms { fabric, rails, groups, .. } = terms;
+        Self {
+            fabric: fabric.clone(),
+            rails: rails.clone(),
+            groups: groups.clone(),
+            numbers: HashMap::new(),
+            all: Vec::new(),
+            journal: Journal::new(terms),
+        }
     }
 
     pub(super) fn mailbox(&self) -> &Mailbox {
@@ -61,7 +72,12 @@ impl Ports {
     /// The index in `all` of the port to `peer` on `channel`.
     pub(super) fn number(&mut self, peer: Rank, channel: Channel) -> u32 {
         *self.numbers.entry((peer, channel)).or_insert_with(|| {
-            let link = self.fabric.link(peer, channel);
+            let (peer, link) = if peer == Rank::COLLNET {
+                (self.groups.spokesman(channel), self.groups.take(channel))
+            } else {
+                let device = self.rails.device([self.fabric.mailbox.rank(), peer], channel);
+                (peer, self.fabric.link_via(peer, channel, device))
+            };
             self.all.push(Port {
                 link,
                 peer,
@@ -80,10 +96,10 @@ impl Ports {
     /// Puts a fault of port `number` in words.
     #[cold]
     pub(super) fn blame(&self, number: u32, call: Fingerprint, fault: Fault) -> Error {
-        let rank = self.all[number as usize].peer;
+        let Port { peer: rank, ref link, .. } = self.all[number as usize];
         let peer = self.mailbox().describe(rank);
         match fault {
-            Fault::Link(error) if error.to_string().starts_with(&peer) => {
+            Fault::Link(error) if link.is_collnet() || error.to_string().starts_with(&peer) => {
                 Error::from(error).context(format_args!("in {call}"))
             }
             Fault::Link(error) => Error::from(error).context(format_args!("in {call} with {peer}")),

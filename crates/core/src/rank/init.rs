@@ -1,7 +1,7 @@
 //! Init: meet the other ranks, agree on terms, and set an executor up.
 
 use super::family::Parent;
-use super::survey::{self, Surveying};
+use super::planning::Planning;
 use super::terms::{Card, Terms};
 use super::{Engine, Membership, RankState, Work, watchdog};
 use crate::{Config, Device, Error, Result, UniqueId, cuda, host};
@@ -45,7 +45,7 @@ pub(super) struct Init {
 enum Stage {
     Invited,
     Joining(Joining, u64),
-    Surveying(Surveying, Arc<Terms>),
+    Planning(Box<Planning>),
     Gpu(Box<cuda::Setup>, Arc<Terms>),
 }
 
@@ -185,7 +185,7 @@ impl Init {
         match &self.stage {
             Stage::Invited => "a rank to call ncclCommGetUniqueId".into(),
             Stage::Joining(joining, _) => joining.absent(),
-            Stage::Surveying(surveying, _) => surveying.awaited(),
+            Stage::Planning(planning) => planning.awaited(),
             Stage::Gpu(..) => "the other ranks to connect their GPUs".into(),
         }
     }
@@ -224,26 +224,21 @@ impl Init {
                     [number.to_le_bytes(), u64::from(color).to_le_bytes()].as_flattened(),
                 );
                 let terms = Terms::new(joining.mailbox(rank, members), cards, id, &state.settings)?;
-                if state.settings.net.is_some()
-                    || terms.host_count() > 1
-                    || !terms.fabric.shared_memory
-                {
-                    terms.fabric.network.get()?;
-                }
-                if state.is_host() {
-                    survey::dump_host(&terms, &state.settings)?;
-                    let engine = host::Engine::new(&terms)?;
-                    state.admit(&terms, engine.model(), None);
-                    return Ok(Some(Engine::Host(Box::new(engine))));
-                }
-                self.stage =
-                    Stage::Surveying(Surveying::new(&terms, &state.settings)?, Arc::new(terms));
+                self.stage = Stage::Planning(Box::new(Planning::new(terms, &state.settings)?));
+                return self.poll(state);
             }
-            Stage::Surveying(surveying, terms) => {
-                if let (Some(survey), Some(gpu)) = (surveying.poll(terms)?, &state.gpu) {
-                    let setup = cuda::Setup::new(gpu, terms, &state.settings, &survey)?;
-                    self.stage = Stage::Gpu(Box::new(setup), terms.clone());
+            Stage::Planning(planning) => {
+                if !planning.poll(&state.settings)? {
+                    return Ok(None);
                 }
+                let Planning { terms, survey, .. } = &**planning;
+                let (Some(survey), Some(gpu)) = (survey, &state.gpu) else {
+                    let engine = host::Engine::new(terms)?;
+                    state.admit(terms, engine.model(), None);
+                    return Ok(Some(Engine::Host(Box::new(engine))));
+                };
+                let setup = cuda::Setup::new(gpu, terms, &state.settings, survey)?;
+                self.stage = Stage::Gpu(Box::new(setup), Arc::new(terms.clone()));
             }
             Stage::Gpu(setup, terms) => {
                 let Some(engine) = setup.poll()? else { return Ok(None) };

@@ -5,11 +5,15 @@
 //! drives several ranks, or the [`progress`] thread. Work ends in order. It ends for good, with its
 //! buffers let go, when the rank stops.
 
+pub(crate) mod collnet;
 mod family;
 mod init;
 mod lifecycle;
+mod planning;
 pub(crate) mod progress;
+mod rails;
 mod report;
+mod round;
 mod stall;
 mod survey;
 mod terms;
@@ -17,6 +21,7 @@ mod wait;
 mod watchdog;
 
 pub(crate) use init::open_gpu;
+pub(crate) use rails::Rails;
 pub(crate) use survey::Survey;
 pub(crate) use terms::Terms;
 pub(crate) use wait::{Ticket, wait_for};

@@ -5,13 +5,13 @@
 
 use super::Terms;
 use crate::cuda::{Atlas, Wiring};
+use super::round::Round;
 use crate::{Error, Result};
 use ferrule_base::settings::Settings;
-use ferrule_base::{ErrorKind, Rank, info, stable_hash, warn};
-use ferrule_graph::plan::{HostPlan, Job, Options, PlanCache, join};
+use ferrule_base::{Channel, ErrorKind, Rank, info, warn};
+use ferrule_graph::plan::{HostPlan, Job, Options, Pattern, PlanCache, join};
 use ferrule_graph::{self as graph, Layout};
 use ferrule_topo::{BusId, Machine, P2p, PathKind, Port, Probe, Rules, Topology};
-use ferrule_transport::Joining;
 use ferrule_transport::process::{PerProcess, lock};
 use serde::{Deserialize, Serialize};
 use std::fmt::Display;
@@ -42,7 +42,7 @@ struct Report {
 type Card = Option<ferrule_transport::Result<Report>>;
 
 /// A rank that waits for the other hosts' plans.
-pub(super) struct Surveying(Joining);
+pub(super) struct Surveying(Round<Card>);
 
 /// The plan of all hosts, the same on every rank.
 pub(crate) struct Survey {
@@ -61,22 +61,20 @@ impl Surveying {
                 ferrule_transport::Error::new(error.kind(), format_args!("on {place}: {error}"))
             })
         });
-        let card = postcard::to_stdvec(&card).expect("a vector takes any card");
-        let venue = terms.fabric.mailbox.venue(Rank(0), stable_hash(&terms.id.to_le_bytes()));
-        Ok(Self(Joining::new(venue, terms.rank, terms.size, card, settings)?))
+        Round::new(terms, "plans", &card, settings).map(Self)
     }
 
     pub(super) fn awaited(&self) -> String {
-        self.0.absent()
+        self.0.awaited()
     }
 
     pub(super) fn poll(&self, terms: &Terms) -> Result<Option<Survey>> {
-        let Some(roster) = self.0.poll()? else { return Ok(None) };
+        let Some(mut roster) = self.0.poll()? else { return Ok(None) };
         let hosts = terms.ranks_by_host();
         let mut seats = vec![(0, 0); roster.len()];
         let (mut reports, mut plans) = (Vec::new(), Vec::new());
         for (host, ranks) in hosts.iter().enumerate() {
-            let card = postcard::from_bytes::<Card>(&roster[ranks[0].index()].card).ok().flatten();
+            let card = roster[ranks[0].index()].take();
             let report =
                 card.ok_or_else(|| Error::new(ErrorKind::Internal, "a host sent no plan"))??;
             plans.push(HostPlan::from_bytes(&report.plan).map_err(Error::usage)?);
@@ -115,6 +113,17 @@ impl Survey {
             && self.reports[host].p2p[to][from]
     }
 
+    /// For each CollNet channel, the port of `rank`'s node. Where a node has none planned, the
+    /// channels are the trees', as in the layout.
+    pub(super) fn collnet_devices(&self, rank: Rank) -> Vec<usize> {
+        let (pattern, channels) = match self.job.collnet.orders.len() {
+            0 => (Pattern::Tree, self.job.trees.orders.len()),
+            planned => (Pattern::CollNet, planned),
+        };
+        let port = |channel| self.job.ports(pattern, Channel(channel), rank);
+        (0..channels as u32).map(|it| port(it).map_or(0, |ports| ports.entry as usize)).collect()
+    }
+
     /// Whether NVLink joins every two GPUs of each host.
     pub(crate) fn all_nvlink(&self) -> bool {
         self.reports.iter().all(|report| report.all_nvlink)
@@ -139,7 +148,8 @@ fn report(terms: &Terms, ranks: &[Rank], settings: &Settings) -> Result<Report> 
     dump(terms, "NCCL_TOPO_DUMP_FILE", &settings.topology_dump_file, || machine.to_xml());
 
     let topology = Topology::new(&machine, &rules(terms, settings));
-    let options = Options::for_hosts(terms.host_count() as usize);
+    let mut options = Options::for_hosts(terms.host_count() as usize);
+    options.cross_nic = settings.cross_nic;
     let mut plan = lock(KNOWN.get()).plans.plan(&topology, &options).map_err(Error::usage)?;
     if let Some(path) = &settings.graph_file {
         // One byte past the limit is enough for the reader to refuse it.
@@ -188,7 +198,9 @@ fn describe_host(terms: &Terms, settings: &Settings) -> Result<Machine> {
     let ports: Ports = (0..)
         .zip(devices)
         .map(|(dev, device)| {
-            let mut port = Port::new(dev, &device.name, device.speed_mbps);
+            let speed = settings.net_speed.map(|speed| speed.try_into().unwrap_or(u32::MAX));
+            let mut port = Port::new(dev, &device.name, speed.unwrap_or(device.speed_mbps));
+            port.collnet = terms.collnet_threshold.is_some();
             (port.gdr, port.guid, port.number) =
                 (device.gpu_memory, Some(device.guid), device.port);
             port.latency = device.latency_us.into();

@@ -1,11 +1,13 @@
 //! What each rank brings to init, and the terms that all then derive alike.
 
 use crate::tuner::{self, Tuner};
+use super::Rails;
+use super::collnet::Groups;
 use crate::{Error, Result, cuda};
 use ferrule_base::log::{self, Level, Subsystem};
 use ferrule_base::settings::Settings;
 use ferrule_base::{Allowed, Channel, Rank, info, stable_hash};
-use ferrule_graph::{ChannelLimits, Layout, Machine};
+use ferrule_graph::{ChannelLimits, CollNet, Layout, Machine};
 use ferrule_topo::HostCpu;
 use ferrule_transport::{Fabric, Mailbox, Member, Network, SLOTS};
 use serde::{Deserialize, Serialize};
@@ -29,6 +31,8 @@ pub(super) struct Card {
     max_channels: Option<u32>,
     shm_disable: bool,
     p2p_disable: bool,
+    /// `NCCL_COLLNET_NODE_THRESHOLD`, if the rank asks for a CollNet.
+    collnet_threshold: Option<u64>,
     /// Equal for ranks under one kernel, whatever `NCCL_HOSTID` says.
     kernel: u64,
     cpus: Vec<u32>,
@@ -67,6 +71,7 @@ impl Card {
             max_channels: settings.max_channels.into_iter().chain(settings.max_ctas).min(),
             shm_disable: settings.shm_disable,
             p2p_disable: settings.p2p_disable,
+            collnet_threshold: settings.asks_for_collnet().then_some(settings.collnet_threshold),
             kernel: stable_hash(&boot),
             cpus: cpu.allowed,
             quota: cpu.quota,
@@ -87,6 +92,7 @@ impl Card {
 }
 
 /// What all ranks of a communicator agree on. Differing limits take the minimum.
+#[derive(Clone)]
 pub(crate) struct Terms {
     pub rank: Rank,
     pub size: u32,
@@ -105,6 +111,13 @@ pub(crate) struct Terms {
     pub ranks_per_core: f32,
     /// The smallest last-level cache.
     pub last_level_bytes: u64,
+    /// The network, for host ranks.
+    pub rails: Rails,
+    /// The fewest hosts for a CollNet, if any rank asks for one.
+    pub(super) collnet_threshold: Option<u64>,
+    /// The CollNet that all hosts have joined, and this rank's links to it.
+    pub(super) collnet: Option<CollNet>,
+    pub groups: Groups,
     l2_bytes: u64,
     channels: ChannelLimits,
     allowed: Allowed,
@@ -176,6 +189,10 @@ impl Terms {
                 min: least(|card| card.min_channels, 1),
                 max: least(|card| card.max_channels, Channel::LIMIT),
             },
+            rails: Rails::default(),
+            collnet_threshold: cards.iter().filter_map(|card| card.collnet_threshold).max(),
+            collnet: None,
+            groups: Groups::default(),
             allowed: settings.allowed(),
             deterministic: settings.deterministic,
             gpus,
@@ -217,10 +234,11 @@ impl Terms {
 
     /// `machine`, within what the ranks have and allow.
     pub(crate) fn limit(&self, machine: Machine) -> Machine {
-        let Self { ranks_per_core, l2_bytes, channels, allowed, deterministic, .. } = *self;
+        let Self { ranks_per_core, l2_bytes, channels, allowed, deterministic, collnet, .. } =
+            *self;
         let channels =
             ChannelLimits { min: channels.min, max: channels.max.min(machine.channels.max) };
-        Machine { ranks_per_core, l2_bytes, channels, allowed, deterministic, ..machine }
+        Machine { ranks_per_core, l2_bytes, channels, allowed, deterministic, collnet, ..machine }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod arithmetic;
+mod collnet;
 mod failures;
 mod family;
 mod harness;

@@ -4,6 +4,7 @@ mod checks;
 mod harness;
 mod memory;
 mod nics;
+mod clusters;
 #[allow(unused_imports, reason = "it also serves the host ranks' tests")]
 #[path = "../../../core/tests/all/program/mod.rs"]
 mod program;

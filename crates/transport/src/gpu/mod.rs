@@ -90,6 +90,22 @@ impl Connections {
         Ok(self.links[&(peer, channel)][direction as usize])
     }
 
+    /// One direction of `channel`'s connection to a CollNet, which `wire` gives the first time.
+    pub fn collnet_link(
+        &mut self,
+        channel: u32,
+        direction: Direction,
+        wire: impl FnOnce() -> crate::Link,
+    ) -> Result<Link> {
+        let key = (Rank::COLLNET, channel);
+        if !self.links.contains_key(&key) {
+            let links = self.relayed(key, wire())?;
+            let links = self.counted(links)?;
+            self.links.insert(key, links);
+        }
+        Ok(self.links[&key][direction as usize])
+    }
+
     /// Starts a lane, if the NIC at either end reaches into a GPU.
     fn open_lane(&mut self, peer: Rank, channel: u32, direction: Direction) -> Result<()> {
         let (rank, is_send) = (self.fabric.mailbox.rank(), direction == Direction::Send);
@@ -142,14 +158,21 @@ impl Connections {
             let device = self.routes.device(rank, peer, channel);
             self.proxy.settle(|| self.routes.cpus(rank, device))?;
             let wire = self.fabric.net_link(peer, Channel(set * Channel::LIMIT + number), device);
-            let fifos = self.proxy.add(peer, channel, wire, &mut self.host_pool)?;
-            for (link, fifo) in links.iter_mut().zip(fifos) {
-                (link.fifo, link.credit, link.slots) = fifo;
-                link.protocols = 1 << Protocol::Simple as u8;
-                // So that a process may exit as soon as its stream is idle.
-                link.drains = 1;
-            }
+            links = self.relayed((peer, channel), wire)?;
         }
+        self.counted(links)
+    }
+
+    /// Hands `wire` to the proxy.
+    fn relayed(&mut self, (peer, channel): (Rank, u32), wire: crate::Link) -> Result<[Link; 2]> {
+        let fifos = self.proxy.add(peer, channel, wire, &mut self.host_pool)?;
+        let protocols = 1 << Protocol::Simple as u8;
+        // It drains, so that a process may exit as soon as its stream is idle.
+        let link = Link { protocols, drains: 1, ..Link::default() };
+        Ok(fifos.map(|(fifo, credit, slots)| Link { fifo, credit, slots, ..link }))
+    }
+
+    fn counted(&mut self, mut links: [Link; 2]) -> Result<[Link; 2]> {
         for link in &mut links {
             link.counter = self.device_pool.take(size_of::<u64>())?;
         }

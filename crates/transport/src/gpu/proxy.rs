@@ -179,6 +179,10 @@ fn run(health: &Health, mailbox: &Mailbox, orders: &mpsc::Receiver<Order>) {
         for relay in &mut relays {
             match relay.poll(now) {
                 Ok(progress) => moved |= progress,
+                Err(error) if relay.peer == Rank::COLLNET => {
+                    health.failure.get_or_init(|| error);
+                    return;
+                }
                 Err(error) => {
                     let place = format!("the connection to {}", mailbox.describe(relay.peer));
                     health.failure.get_or_init(|| error.context(place));

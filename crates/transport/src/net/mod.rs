@@ -12,7 +12,7 @@ mod sigpipe;
 mod silence;
 
 pub use network::{Network, plugin_folder};
-pub(crate) use network::{listen_for_control, net_error};
+pub(crate) use network::{host, listen_for_control, net_error};
 pub(crate) use session::Route;
 
 use crate::process::{Generation, lock};

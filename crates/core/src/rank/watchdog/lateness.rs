@@ -146,5 +146,10 @@ fn account(member: &Membership, excuses: &[(&Wait, Excuse<'_>)]) -> String {
         format!("{peer} in {}; rank {rank} {}", wait.call(), excuse.words())
     });
     let more = if alike.len() > MOST_NAMED { ". And for more" } else { "" };
-    sentences.collect::<Vec<_>>().join(". Also for ") + more
+    let call = alike[0].0.call.signature().filter(|_| !is_guilty);
+    let network = match call.is_some_and(|call| member.model.choose(&call).algorithm.is_collnet()) {
+        true => ". The call goes through the CollNet, which may be what is stuck",
+        false => "",
+    };
+    sentences.collect::<Vec<_>>().join(". Also for ") + more + network
 }

@@ -70,8 +70,16 @@ pub(crate) fn programs(ranks: usize, hosts: u8, bytes: usize) -> impl Strategy<V
 }
 
 fn settings() -> impl Strategy<Value = Vec<(&'static str, &'static str)>> {
-    const ALGORITHMS: &[&str] =
-        &["Ring", "Tree", "PAT", "OneShot", "TwoShot", "^Direct", "Ring;allreduce:Tree"];
+    const ALGORITHMS: &[&str] = &[
+        "Ring",
+        "Tree",
+        "PAT",
+        "OneShot",
+        "TwoShot",
+        "Hierarchical",
+        "^Direct",
+        "Ring;allreduce:Tree",
+    ];
     let table: [(_, _, &[_]); 8] = [
         (0.8, "NCCL_ALGO", ALGORITHMS),
         (0.6, "NCCL_PROTO", &["LL", "LL128", "Simple"]),
