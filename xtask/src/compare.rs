@@ -2,6 +2,7 @@
 //!
 //! A shared machine's speed drifts, so the libraries take turns and only ratios are compared.
 
+pub(crate) mod cluster;
 mod contenders;
 mod mpi;
 mod report;
@@ -15,6 +16,7 @@ use contenders::{Contender, Peer};
 use report::{Report, Timings};
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
+use std::process::Output;
 use std::thread;
 
 #[derive(clap::Args)]
@@ -143,12 +145,17 @@ fn race(dist: &Path, job: Job, peers: &[Peer]) -> Result<Report> {
 fn time(contender: &Contender, job: &Job) -> Result<Vec<f64>> {
     let mut command = contender.command(job);
     let output = command.output().with_context(|| format!("cannot start {command:?}"))?;
+    times(&output, job)
+}
+
+/// What a run's `output` says of each size.
+fn times(output: &Output, job: &Job) -> Result<Vec<f64>> {
     let complaints = String::from_utf8_lossy(&output.stderr);
     match output.status.code() {
         Some(0) => {}
         Some(WRONG_RESULT) => bail!("wrong result\n{complaints}"),
         Some(TIMED_OUT) => bail!("a run took more than {} s", contenders::RUN_LIMIT_SECONDS),
-        _ => bail!("{command:?} ended with {}\n{complaints}", output.status),
+        _ => bail!("it ended with {}\n{complaints}", output.status),
     }
     let printed = String::from_utf8_lossy(&output.stdout);
     let times: Vec<f64> = printed

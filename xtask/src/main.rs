@@ -53,6 +53,8 @@ enum Chore {
     Soak(soak::Args),
     /// Time a small all-reduce with and without the always-on checks
     Overhead(overhead::Args),
+    /// Time each algorithm, aggregators and Open MPI on hosts made of namespaces
+    Cluster(compare::cluster::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -71,5 +73,6 @@ fn main() -> anyhow::Result<()> {
         Chore::Compare(args) => compare::run(args),
         Chore::Soak(args) => soak::run(args),
         Chore::Overhead(args) => overhead::run(args),
+        Chore::Cluster(args) => compare::cluster::run(args),
     }
 }

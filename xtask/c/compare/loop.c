@@ -24,7 +24,7 @@ static const char* const collectives[KINDS] = {"all_reduce", "all_gather", "redu
                                                "broadcast",  "reduce",     "alltoall"};
 static const char* const types[TYPES] = {"float32", "float16", "bfloat16"};
 enum { BATCHES = 5, WRONG_RESULT = 3 };
-static const double batch_seconds = 0.01;
+static double batch_seconds = 0.01;
 
 int rank, ranks;
 enum collective collective;
@@ -170,6 +170,7 @@ int main(int argc, char** argv) {
   if (argc <= FIRST_SIZE)
     die("usage", "RANKS COLLECTIVE TYPE unchanged|rewritten malloc|ncclMemAlloc BYTES...");
   ranks = atoi(argv[1]);
+  if (getenv("COMPARE_BATCH_SECONDS")) batch_seconds = atof(getenv("COMPARE_BATCH_SECONDS"));
   collective = index_of(argv[2], collectives, KINDS);
   type = index_of(argv[3], types, TYPES);
   if (type != FLOAT32 && ranks > 8) die(types[type], "sums are exact for at most 8 ranks");

@@ -1,6 +1,8 @@
 /* Ferrule, through NCCL's API. */
 #include <nccl.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "library.h"
 
@@ -10,11 +12,28 @@ const bool computes = true;
 static ncclComm_t comm;
 static ncclDataType_t data;
 
+/* Ranks that were started one by one get the id through a file, which rank 0 writes. */
+static void share_id(ncclUniqueId* id, const char* path) {
+  FILE* file;
+  if (rank == 0) {
+    NCCL(ncclGetUniqueId(id));
+    if (!(file = fopen(path, "w")) || !fwrite(id, sizeof *id, 1, file) || fclose(file))
+      die(path, "cannot write the id");
+  }
+  for (bool is_whole = false; !is_whole; usleep(1000))
+    if ((file = fopen(path, "r"))) is_whole = fread(id, sizeof *id, 1, file), fclose(file);
+}
+
 void start(void) {
   data = (ncclDataType_t[]){ncclFloat32, ncclFloat16, ncclBfloat16}[type];
   ncclUniqueId id;
-  NCCL(ncclGetUniqueId(&id));
-  fork_ranks();
+  if (getenv("COMPARE_RANK")) {
+    rank = atoi(getenv("COMPARE_RANK"));
+    share_id(&id, getenv("COMPARE_ID_FILE"));
+  } else {
+    NCCL(ncclGetUniqueId(&id));
+    fork_ranks();
+  }
   pin();
   NCCL(ncclCommInitRank(&comm, ranks, id, rank));
 }

@@ -42,8 +42,8 @@ pub(super) struct Contender {
     pub(super) name: String,
     pub(super) version: String,
     /// The launcher and its arguments, if any, then the timing loop.
-    words: Vec<OsString>,
-    settings: Vec<(&'static str, OsString)>,
+    pub(super) words: Vec<OsString>,
+    pub(super) settings: Vec<(&'static str, OsString)>,
     data_type: &'static str,
 }
 
@@ -63,7 +63,7 @@ impl Contender {
         self
     }
 
-    fn renamed(&self, name: &str) -> Self {
+    pub(super) fn renamed(&self, name: &str) -> Self {
         Self { name: name.into(), version: String::new(), ..self.clone() }
     }
 
@@ -72,10 +72,15 @@ impl Contender {
         let mut command = Command::new("timeout");
         command.args(["--foreground", "--kill-after=5", &RUN_LIMIT_SECONDS.to_string()]);
         command.args(*ISOLATION).args(&self.words).envs(self.settings.clone()).stdin(Stdio::null());
-        command.arg(job.ranks.to_string());
-        command.args([&job.collective, self.data_type, &job.inputs, job.buffers()]);
-        command.args(job.sizes.0.iter().map(u64::to_string));
+        command.args(self.arguments(job));
         command
+    }
+
+    /// The timing loop's arguments.
+    pub(super) fn arguments(&self, job: &Job) -> Vec<String> {
+        let call = [&job.collective, self.data_type, &job.inputs, job.buffers()].map(String::from);
+        let sizes = job.sizes.0.iter().map(u64::to_string);
+        [job.ranks.to_string()].into_iter().chain(call).chain(sizes).collect()
     }
 }
 

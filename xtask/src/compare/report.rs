@@ -26,11 +26,14 @@ impl Timings {
     }
 
     fn median(&self, size: usize) -> Option<f64> {
-        let mut times: Vec<f64> = self.runs.iter().map(|run| run[size]).collect();
-        times.sort_by(f64::total_cmp);
-        let last = times.len().checked_sub(1).filter(|_| self.failure.is_none())?;
-        Some(times[last / 2].midpoint(times[last.div_ceil(2)]))
+        median(self.runs.iter().map(|run| run[size]).collect()).filter(|_| self.failure.is_none())
     }
+}
+
+pub(super) fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    let last = values.len().checked_sub(1)?;
+    Some(values[last / 2].midpoint(values[last.div_ceil(2)]))
 }
 
 pub(super) struct Report {
