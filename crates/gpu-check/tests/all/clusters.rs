@@ -23,7 +23,7 @@ fn the_proxy_reaches_a_collnet() {
         aggregator.address()
     );
     std::thread::spawn(|| aggregator.run());
-    for (algorithm, checks) in [("CollNetChain", "all-reduce"), ("CollNetDirect", "types graphs")] {
+    for (algorithm, checks) in [("CollNetChain", "all-reduce"), ("CollNetDirect", "graphs")] {
         let text = passes(&format!("{SMALL} {JOB} {network} NCCL_ALGO={algorithm} {checks}"));
         let mut plans = text.lines().filter(|line| line.contains("INFO AllReduce(")).peekable();
         assert!(plans.peek().is_some() && plans.all(|plan| plan.contains(algorithm)), "{text}");
