@@ -248,9 +248,9 @@ impl Planner {
                 *peer
             });
         let connect = |peer, direction| match spokesman == Some(peer) {
-            true => self
-                .connections
-                .collnet_link(channel, direction, || groups.take(Channel(channel))),
+            true => {
+                self.connections.collnet_link(channel, direction, || groups.take(Channel(channel)))
+            }
             false => self.connections.link(peer, channel, direction),
         };
         let words = assemble(&schedule, &surroundings, connect)?;

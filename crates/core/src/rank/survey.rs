@@ -4,8 +4,8 @@
 //! those plans, so that all join the same ones into the same rings and trees.
 
 use super::Terms;
-use crate::cuda::{Atlas, Wiring};
 use super::round::Round;
+use crate::cuda::{Atlas, Wiring};
 use crate::{Error, Result};
 use ferrule_base::settings::Settings;
 use ferrule_base::{Channel, ErrorKind, Rank, info, warn};

@@ -1,8 +1,8 @@
 //! What each rank brings to init, and the terms that all then derive alike.
 
-use crate::tuner::{self, Tuner};
 use super::Rails;
 use super::collnet::Groups;
+use crate::tuner::{self, Tuner};
 use crate::{Error, Result, cuda};
 use ferrule_base::log::{self, Level, Subsystem};
 use ferrule_base::settings::Settings;

@@ -1,10 +1,10 @@
 //! The GPU path, on simulated GPUs.
 
 mod checks;
+mod clusters;
 mod harness;
 mod memory;
 mod nics;
-mod clusters;
 #[allow(unused_imports, reason = "it also serves the host ranks' tests")]
 #[path = "../../../core/tests/all/program/mod.rs"]
 mod program;

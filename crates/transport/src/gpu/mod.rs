@@ -166,10 +166,14 @@ impl Connections {
     /// Hands `wire` to the proxy.
     fn relayed(&mut self, (peer, channel): (Rank, u32), wire: crate::Link) -> Result<[Link; 2]> {
         let fifos = self.proxy.add(peer, channel, wire, &mut self.host_pool)?;
-        let protocols = 1 << Protocol::Simple as u8;
-        // It drains, so that a process may exit as soon as its stream is idle.
-        let link = Link { protocols, drains: 1, ..Link::default() };
-        Ok(fifos.map(|(fifo, credit, slots)| Link { fifo, credit, slots, ..link }))
+        Ok(fifos.map(|fifo| {
+            let mut link = Link::default();
+            (link.fifo, link.credit, link.slots) = fifo;
+            link.protocols = 1 << Protocol::Simple as u8;
+            // So that a process may exit as soon as its stream is idle.
+            link.drains = 1;
+            link
+        }))
     }
 
     fn counted(&mut self, mut links: [Link; 2]) -> Result<[Link; 2]> {

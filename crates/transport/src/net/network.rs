@@ -91,7 +91,7 @@ fn start(settings: &Settings) -> Result<&'static dyn Net> {
     Ok(net)
 }
 
-fn host(settings: &Settings) -> Host {
+pub(crate) fn host(settings: &Settings) -> Host {
     let variables = settings.variables().clone();
     let log = |level, line: &str| {
         let level = match level {
