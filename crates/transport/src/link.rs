@@ -54,20 +54,20 @@ macro_rules! dispatch {
 
 impl Link {
     /// Whether there is room for a slice of `bytes`, which is at most a slot.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, bytes: usize) -> Result<bool> {
         dispatch!(self.reserve(bytes), Ok(false))
     }
 
     /// Where to write the reserved slice. It may be just where a slice that is taken lies, and no
     /// other may be taken before it is published.
-    #[inline]
+    #[inline(always)]
     pub fn slot(&mut self, bytes: usize, protocol: Protocol) -> *mut u8 {
         dispatch!(self.slot(bytes, protocol))
     }
 
     /// Sends what was written to the slot, which was asked for with the same arguments.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&mut self, fingerprint: Fingerprint, bytes: usize, protocol: Protocol) {
         dispatch!(self.publish(fingerprint, bytes, protocol))
     }
@@ -96,20 +96,20 @@ impl Link {
     }
 
     /// Whether the next slice has arrived. The arguments say what is expected, and are only a hint.
-    #[inline]
+    #[inline(always)]
     pub fn has_slice(&mut self, bytes: usize, protocol: Protocol) -> Result<bool> {
         dispatch!(self.has_slice(bytes, protocol), Ok(false))
     }
 
     /// The slice that has arrived. Release it promptly, or drop the link: a peer that aborts may
     /// be waiting to get its memory back.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self) -> Result<Slice> {
         dispatch!(self.take())
     }
 
     /// Frees the slice that was taken. An error means that what was read cannot be trusted.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self) -> Result<()> {
         dispatch!(self.release())
     }

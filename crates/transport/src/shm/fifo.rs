@@ -128,7 +128,7 @@ impl Fifo {
         unsafe { &*self.start.cast() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn slot(&self, slice: u64) -> &Slot {
         &self.shared().slots[(slice % SLOTS) as usize]
     }
@@ -180,7 +180,7 @@ impl Writer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_room(&mut self) -> bool {
         self.has_released((self.sent + 1).saturating_sub(SLOTS))
     }
@@ -190,7 +190,7 @@ impl Writer {
         self.has_released(self.lent)
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_released(&mut self, slices: u64) -> bool {
         if self.released < slices {
             self.released = self.fifo.shared().control.released.load(Acquire);
@@ -199,14 +199,14 @@ impl Writer {
     }
 
     /// Takes note of the credit that came with a slice of the opposite FIFO.
-    #[inline]
+    #[inline(always)]
     pub(super) fn credit(&mut self, low_bits: u16) {
         // Credits only grow, so this falls short if the low bits wrapped, and never overshoots.
         self.credited += u64::from(low_bits.wrapping_sub(self.credited as u16));
         self.released = self.released.max(self.credited);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn slot(&mut self, bytes: usize, protocol: Protocol, spares: &Spares) -> *mut u8 {
         assert!(bytes <= self.fifo.slot_bytes, "a slice of {bytes} bytes does not fit its slot");
         match form(bytes, protocol) {
@@ -216,7 +216,7 @@ impl Writer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn publish(
         &mut self,
         fingerprint: Fingerprint,
@@ -259,7 +259,7 @@ impl Writer {
         self.lent = self.sent;
     }
 
-    #[inline]
+    #[inline(always)]
     fn stamp(&mut self, description: Description) {
         let header = &self.fifo.slot(self.sent).header;
         // SAFETY: the slot is ours until it is stamped.
@@ -305,7 +305,7 @@ impl Reader {
         self.released
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn peek(&self, expected_bytes: usize, protocol: Protocol) -> Option<Arrival> {
         let Slot { header, lines } = self.fifo.slot(self.released);
         let is_stamped = |stamp: &AtomicU64| stamp.load(Acquire) == self.released + 1;
@@ -340,7 +340,7 @@ impl Reader {
 
     /// The slice that was peeked at, its loan if it is one, and its credit. `None` if the loan has
     /// been withdrawn.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self, spares: &mut Spares) -> Option<(Slice, Option<Loan>, u16)> {
         let slot = self.fifo.slot(self.released);
         let inline = slot.header.inline.to_read();
@@ -380,7 +380,7 @@ impl Reader {
     }
 
     /// Frees the slot, and says whether its payload stayed valid throughout.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self) -> bool {
         let was_lent = self.borrowing;
         let valid = self.abandon();

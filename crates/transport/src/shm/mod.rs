@@ -51,17 +51,17 @@ impl ShmLink {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve(&mut self, _bytes: usize) -> Result<bool> {
         Ok(self.writer.has_room())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn slot(&mut self, bytes: usize, protocol: Protocol) -> *mut u8 {
         self.writer.slot(bytes, protocol, &self.spares)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish(&mut self, fingerprint: Fingerprint, bytes: usize, protocol: Protocol) {
         self.writer.publish(fingerprint, bytes, protocol, self.reader.released(), &mut self.spares);
     }
@@ -81,7 +81,7 @@ impl ShmLink {
         self.writer.lend(fingerprint, bytes, loan, self.reader.released());
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn has_slice(&mut self, bytes: usize, protocol: Protocol) -> Result<bool> {
         match self.reader.peek(bytes, protocol) {
             None => Ok(false),
@@ -90,7 +90,7 @@ impl ShmLink {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self) -> Result<Slice> {
         let (mut slice, loan, credit) = self.reader.take(&mut self.spares).ok_or_else(withdrawn)?;
         self.writer.credit(credit);
@@ -100,7 +100,7 @@ impl ShmLink {
         Ok(slice)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn release(&mut self) -> Result<()> {
         if self.reader.release() { Ok(()) } else { Err(withdrawn()) }
     }
