@@ -31,7 +31,10 @@ unsafe fn bind(key: *const c_char) -> Result<usize> {
 }
 
 fn text<'a>(setting: &'a Setting, settings: &'a Settings) -> &'a str {
-    settings.variables().get(setting.name).unwrap_or(setting.default)
+    let value = settings.variables().get(setting.name);
+    // Programs that list all settings write them to their logs.
+    let hidden = value.filter(|_| setting.name.contains("SECRET")).map(|_| "(hidden)");
+    hidden.or(value).unwrap_or(setting.default)
 }
 
 /// A setting's name and present text.

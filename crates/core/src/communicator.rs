@@ -3,7 +3,7 @@
 use crate::call::Call;
 use crate::rank::{RankState, Ticket, wait_for};
 use crate::status::Report;
-use crate::{Config, Element, Error, Op, Operation, Pending, Result, UniqueId};
+use crate::{Config, Element, Error, Launch, Op, Operation, Pending, Result, UniqueId};
 use std::fmt;
 use std::sync::Arc;
 
@@ -26,6 +26,20 @@ impl Communicator {
     /// As [`Self::new`], on the device and with the settings of `config`.
     pub fn with_config(id: &UniqueId, rank: u32, size: u32, config: &Config) -> Result<Self> {
         Self::joined(RankState::join(id, rank.into(), size.into(), config)?)
+    }
+
+    /// Joins the other processes that mpirun, srun or torchrun has started, as host ranks. With no
+    /// [launcher](Launch), this process is the only rank.
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with(&Config::host())
+    }
+
+    /// As [`Self::from_env`], on the device and with the settings of `config`.
+    pub fn from_env_with(config: &Config) -> Result<Self> {
+        match Launch::detect()?.filter(|launch| launch.size > 1) {
+            Some(launch) => Self::joined(RankState::join_launched(&launch, config)?),
+            None => Ok(Self::all(1, config)?.remove(0)),
+        }
     }
 
     /// All `size` ranks of a new communicator, for this process's threads or for one [`Group`].

@@ -17,6 +17,8 @@ pub struct UniqueId(pub(crate) ferrule_transport::UniqueId);
 
 impl UniqueId {
     /// A new id. This process must live until all ranks have joined, but need not be one of them.
+    ///
+    /// With `NCCL_COMM_ID` set, every process gets the same id, whose ranks meet at rank 0.
     pub fn new() -> Result<Self> {
         Config::default().unique_id()
     }
@@ -87,7 +89,9 @@ impl Config {
 
     /// A new id, made under these settings.
     pub fn unique_id(&self) -> Result<UniqueId> {
-        Ok(UniqueId(ferrule_transport::UniqueId::new(&self.settings()?)?))
+        let settings = self.settings()?;
+        let named = ferrule_transport::UniqueId::from_settings(&settings);
+        Ok(UniqueId(named.map_or_else(|| ferrule_transport::UniqueId::new(&settings), Ok)?))
     }
 
     /// Reads the settings afresh, and sets logging up by them.

@@ -37,6 +37,7 @@ mod error;
 mod group;
 mod host;
 mod journal;
+mod launch;
 mod operation;
 mod pending;
 mod rank;
@@ -51,6 +52,7 @@ pub use element::{Bf16, Element, F8E4M3, F8E5M2, F16, Op};
 pub use error::{Error, Result};
 pub use ferrule_base::{DataType, ErrorKind};
 pub use group::Group;
+pub use launch::Launch;
 pub use operation::Operation;
 pub use pending::Pending;
 

@@ -31,6 +31,27 @@ pub fn interfaces(host: &Host) -> Result<Vec<Interface>> {
     choose(&all, host)
 }
 
+/// Every address that the settings allow and that a peer might reach, best first; never none.
+///
+/// Unlike [`interfaces`], it holds container bridges and all of an interface's addresses. Loopback
+/// and link-local ones are there only if they are among the `interfaces`.
+pub fn usable_addresses(host: &Host) -> Result<Vec<SocketAddr>> {
+    let mut all = addresses().map_err(|error| Error::io("listing network interfaces", &error))?;
+    let mut usable: Vec<_> = choose(&all, host)?.iter().map(|each| each.address).collect();
+    let (names, ipv6) = (host.setting("NCCL_SOCKET_IFNAME"), wants_ipv6(host));
+    let filter = Filter::parse(names.as_deref().unwrap_or_default())?;
+    all.retain(|each| {
+        ipv6.is_none_or(|ipv6| each.address.is_ipv6() == ipv6) && filter.admits(each)
+    });
+    all.sort_by_key(|each| (tier(each), address_rank(each)));
+    for each in all.iter().filter(|each| matches!(tier(each), (false, _, false))) {
+        if !usable.contains(&each.address) {
+            usable.push(each.address);
+        }
+    }
+    Ok(usable)
+}
+
 fn choose(all: &[Interface], host: &Host) -> Result<Vec<Interface>> {
     let (names, ipv6) = (host.setting("NCCL_SOCKET_IFNAME"), wants_ipv6(host));
     let filter = Filter::parse(names.as_deref().unwrap_or_default())?;

@@ -38,7 +38,7 @@ use ferrule_net::{
     Connector, Error, ErrorKind, Handle, Host, Listener, Net, Plugin, Properties, Result,
 };
 
-pub use interfaces::{Interface, interfaces};
+pub use interfaces::{Interface, interfaces, usable_addresses};
 pub use ports::{bind_listener, port_range};
 pub use socket::{Socket, part};
 

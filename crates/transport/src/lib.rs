@@ -40,7 +40,9 @@ pub mod process;
 mod shm;
 
 pub use connect::Fabric;
-pub use control::{Joining, Letter, Mailbox, Member, Tag, UniqueId, Venue};
+#[cfg(any(test, fuzzing))]
+pub use control::fuzz;
+pub use control::{Joining, Letter, Mailbox, Member, Rendezvous, Tag, UniqueId, Venue};
 pub use error::{Error, Result};
 pub use link::{Link, SLOTS, Slice};
 pub use memory::Mapping;

@@ -57,6 +57,17 @@ settings! {
          and operations only warn.";
     "FERRULE_STALL_WARNING" stall_warning: Duration = "60", seconds, "seconds, or 0 for never",
         "How long a wait lasts before the first warning. Each further one takes twice as long.";
+    "FERRULE_PEER_TIMEOUT" peer_timeout: Duration = "60", seconds, "seconds, or 0 for no limit",
+        "The time within which a host that has stopped answering is given up for lost. A process \
+         that is only frozen or late never is.";
+    "NCCL_COMM_ID" comm_id: Option<(String, u16)> = "", host_and_port,
+        "HOST:PORT, with a name, an IPv4 address, or an IPv6 address in brackets",
+        "Where rank 0 listens during init. Every process then makes the same unique id.";
+    "FERRULE_SECRET" secret: Option<String> = "", text, "any text",
+        "The job's secret, where `NCCL_COMM_ID` or a launcher takes the place of a unique id.";
+    "FERRULE_SOCKET_DIR" socket_folder: Option<String> = "", text, PATH,
+        "A folder, in place of `/dev/shm`, through which containers of one host reach each other. \
+         Those that share it count as one host.";
 
     "NCCL_ALGO" algorithms: Masks = "Auto", lists::parse_algorithms, lists::ALGORITHMS,
         "The algorithms that may be chosen. `Direct` is `OneShot,TwoShot`.";

@@ -96,6 +96,16 @@ pub(super) fn port_range(text: &str) -> Option<(u16, u16)> {
         .filter(|&(low, high)| 0 < low && low <= high)
 }
 
+pub(super) fn host_and_port(text: &str) -> Option<(String, u16)> {
+    let (host, port) = text.rsplit_once(':')?;
+    let host = match host.strip_prefix('[') {
+        Some(rest) => rest.strip_suffix(']')?,
+        None if host.contains(':') => return None,
+        None => host,
+    };
+    Some((host.to_owned(), port.parse().ok()?)).filter(|(host, port)| !host.is_empty() && *port > 0)
+}
+
 pub(super) fn socket_family(text: &str) -> Option<String> {
     Some(text.to_ascii_uppercase()).filter(|family| family == "AF_INET" || family == "AF_INET6")
 }

@@ -6,7 +6,7 @@ use super::{ABORTED, Membership, RankState};
 use crate::{Config, Device, Error, Result, UniqueId};
 use ferrule_base::{Rank, stable_hash};
 use ferrule_transport::process::lock;
-use ferrule_transport::{Mailbox, Member, Tag};
+use ferrule_transport::{Mailbox, Venue};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -15,10 +15,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 pub(super) struct Family {
     /// How often the ranks have met without each set of excluded ones.
     meetings: HashMap<Vec<u32>, u64>,
-    growths: u32,
+    growths: u64,
     /// The id for the next growth, if this rank made it.
     grow_id: Option<UniqueId>,
-    /// Keeps a revoked rank able to lead a meeting.
+    /// Keeps a revoked rank in touch with the others, for later meetings.
     pub retired: Option<Mailbox>,
 }
 
@@ -57,11 +57,11 @@ impl Drop for Parent {
 }
 
 impl Membership {
-    /// The other ranks, but for the `excluded`, which are in order.
-    fn others(&self, excluded: &[u32]) -> Vec<(Rank, Member)> {
-        let all = (0..).map(Rank).zip(self.mailbox.members().iter().cloned());
-        all.filter(|(rank, _)| *rank != self.rank && excluded.binary_search(&rank.0).is_err())
-            .collect()
+    /// Where all but the `excluded` ranks, which are in order, meet for this `time`.
+    fn venue(&self, excluded: &[u32], time: u64) -> Venue {
+        let words = [self.id, time].into_iter().chain(excluded.iter().copied().map(u64::from));
+        let occasion = stable_hash(&words.flat_map(u64::to_le_bytes).collect::<Vec<_>>());
+        self.mailbox.venue(excluded, occasion)
     }
 }
 
@@ -102,7 +102,7 @@ impl RankState {
         Ok(excluded)
     }
 
-    /// Meets all but the `excluded` ranks, at the lowest of those who come.
+    /// Meets all but the `excluded` ranks.
     fn meet_again(
         self: &Arc<Self>,
         excluded: Vec<u32>,
@@ -110,28 +110,21 @@ impl RankState {
         config: Option<&Config>,
     ) -> Result<Arc<Self>> {
         let member = self.parent()?;
-        let leader =
-            (0..).find(|rank| excluded.binary_search(rank).is_err()).map_or(member.rank, Rank);
         let rank =
             Rank(member.rank.0 - excluded.partition_point(|&rank| rank < member.rank.0) as u32);
         let size = member.size - excluded.len() as u32;
 
-        let expected = if leader == member.rank { member.others(&excluded) } else { Vec::new() };
-
         let mut family = lock(&self.family);
         let times = family.meetings.entry(excluded.clone()).or_default();
-        let words = [member.id, *times].into_iter().chain(excluded.into_iter().map(u64::from));
-        let occasion = stable_hash(&words.flat_map(u64::to_le_bytes).collect::<Vec<_>>());
-        let place = Place::Known(member.mailbox.venue(leader, occasion), occasion);
-        let child =
-            self.child(Invitation { place, rank, size, choice, parent: None, expected }, config)?;
+        let place = Place::Known(member.venue(&excluded, *times));
+        let child = self.child(Invitation { place, rank, size, choice, parent: None }, config)?;
         *times += 1;
         Ok(child)
     }
 
-    /// Makes the id for the next growth, and sends it to the other present ranks.
+    /// Makes the id for the next growth.
     pub(crate) fn grow_id(&self) -> Result<UniqueId> {
-        let member = self.usable()?;
+        self.usable()?;
         let mut family = lock(&self.family);
         if family.grow_id.is_some() {
             return Err(Error::usage(
@@ -139,9 +132,6 @@ impl RankState {
             ));
         }
         let id = UniqueId(ferrule_transport::UniqueId::new(&self.settings)?);
-        for peer in (0..member.size).map(Rank).filter(|&peer| peer != member.rank) {
-            member.mailbox.send_value(peer, Tag::Grow(family.growths), &id.0, Vec::new());
-        }
         Ok(*family.grow_id.insert(id))
     }
 
@@ -159,17 +149,11 @@ impl RankState {
             )));
         }
         let mut family = lock(&self.family);
-        let expected = if family.grow_id.is_some() { member.others(&[]) } else { Vec::new() };
-        let announced = || Place::Announced(member.mailbox.clone(), Tag::Grow(family.growths));
-        let place = id.or(family.grow_id.as_ref()).map_or_else(announced, Place::from);
-        let invitation = Invitation {
-            place,
-            rank: member.rank,
-            size,
-            choice: (Some(0), 0),
-            parent: None,
-            expected,
-        };
+        // Splits count upwards, so growths count down.
+        let (parent, venue) = (member.mailbox.clone(), member.venue(&[], !family.growths));
+        let place = Place::Announced { parent, venue, id: id.copied().or(family.grow_id) };
+        let invitation =
+            Invitation { place, rank: member.rank, size, choice: (Some(0), 0), parent: None };
         let child = self.child(invitation, config)?;
         (family.growths, family.grow_id) = (family.growths + 1, None);
         Ok(child)

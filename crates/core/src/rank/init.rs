@@ -4,12 +4,12 @@ use super::family::Parent;
 use super::planning::Planning;
 use super::terms::{Card, Terms};
 use super::{Engine, Membership, RankState, Work, watchdog};
-use crate::{Config, Device, Error, Result, UniqueId, cuda, host};
+use crate::{Config, Device, Error, Launch, Result, UniqueId, cuda, host};
 use ferrule_base::settings::{DeviceKind, Settings};
 use ferrule_base::{Rank, info, stable_hash};
 use ferrule_graph::CostModel;
 use ferrule_transport::process::Generation;
-use ferrule_transport::{Joining, Mailbox, Member, Tag, Venue};
+use ferrule_transport::{Joining, Mailbox, Member, Venue};
 use std::sync::{Arc, Mutex};
 
 /// Where and as whom a rank joins.
@@ -20,21 +20,17 @@ pub(super) struct Invitation {
     /// Ranks of one colour make a communicator, in the order of their keys.
     pub choice: (Option<u32>, i32),
     pub parent: Option<Parent>,
-    /// On the rank that hosts the meeting, the parent's ranks that must come to it.
-    pub expected: Vec<(Rank, Member)>,
 }
 
 pub(super) enum Place {
-    /// A venue, and a number that is unique to it.
-    Known(Venue, u64),
-    /// That of the id which some rank of the parent sends with this tag.
-    Announced(Mailbox, Tag),
-}
-
-impl From<&UniqueId> for Place {
-    fn from(id: &UniqueId) -> Self {
-        Self::Known((&id.0).into(), id.0.number())
-    }
+    Known(Venue),
+    /// That of the id which some rank of this parent has made. Its ranks first meet at the `venue`,
+    /// each bringing the id if it has it.
+    Announced {
+        parent: Mailbox,
+        venue: Venue,
+        id: Option<UniqueId>,
+    },
 }
 
 pub(super) struct Init {
@@ -43,8 +39,8 @@ pub(super) struct Init {
 }
 
 enum Stage {
-    Invited,
-    Joining(Joining, u64),
+    Asking(Joining),
+    Joining(Joining),
     Planning(Box<Planning>),
     Gpu(Box<cuda::Setup>, Arc<Terms>),
 }
@@ -52,6 +48,17 @@ enum Stage {
 impl RankState {
     /// Starts to join as `rank` of `size`. [`Ticket::init`](super::Ticket::init) sees it through.
     pub(crate) fn join(id: &UniqueId, rank: i64, size: i64, config: &Config) -> Result<Arc<Self>> {
+        Self::join_at((&id.0).into(), rank, size, config)
+    }
+
+    /// As [`Self::join`], where and as whom a launcher says.
+    pub(crate) fn join_launched(launch: &Launch, config: &Config) -> Result<Arc<Self>> {
+        let settings = config.settings()?;
+        let venue = Venue::at_rank_zero(launch.rendezvous(&settings)?, &settings);
+        Self::join_at(venue, launch.rank.into(), launch.size.into(), config)
+    }
+
+    fn join_at(venue: Venue, rank: i64, size: i64, config: &Config) -> Result<Arc<Self>> {
         let size = checked_size("nranks", size)?;
         let rank =
             u32::try_from(rank).ok().filter(|&rank| rank < size).map(Rank).ok_or_else(|| {
@@ -62,12 +69,11 @@ impl RankState {
             })?;
         Self::new(
             Invitation {
-                place: id.into(),
+                place: Place::Known(venue),
                 rank,
                 size,
                 choice: (Some(0), 0),
                 parent: None,
-                expected: Vec::new(),
             },
             config.clone(),
         )
@@ -76,10 +82,10 @@ impl RankState {
     /// Starts all ranks of a new communicator in this process.
     pub(crate) fn join_all(size: i64, config: impl Fn(u32) -> Config) -> Result<Vec<Arc<Self>>> {
         let ranks = 0..checked_size("ndev", size)?;
-        let id = config(0).unique_id()?;
+        let id = UniqueId(ferrule_transport::UniqueId::new(&config(0).settings()?)?);
         let joined: Result<_> =
             ranks.map(|rank| Self::join(&id, rank.into(), size, &config(rank))).collect();
-        joined.inspect_err(|_| id.0.withdraw())
+        joined.inspect_err(|error| id.0.withdraw(error))
     }
 
     fn admit(&self, terms: &Terms, model: &CostModel, monitor: Option<Arc<cuda::Monitor>>) {
@@ -112,8 +118,15 @@ impl RankState {
             .parent
             .as_ref()
             .map_or(settings.blocking != Some(false), Parent::is_blocking);
-        let mut init = Init { invitation, stage: Stage::Invited };
-        init.arrive(&settings, gpu.as_ref())?;
+        let stage = match &invitation.place {
+            Place::Known(venue) => invitation.arrive(venue.clone(), &settings, gpu.as_ref())?,
+            Place::Announced { parent, venue, id } => {
+                let card = id.map_or(Vec::new(), |id| id.to_bytes().into());
+                let size = parent.members().len() as u32;
+                Stage::Asking(Joining::new(venue.clone(), parent.rank(), size, card, &settings)?)
+            }
+        };
+        let init = Init { invitation, stage };
         watchdog::enrol(Arc::new(Self {
             settings,
             config,
@@ -174,6 +187,33 @@ pub(crate) fn open_gpu(
     }
 }
 
+impl Invitation {
+    fn arrive(
+        &self,
+        venue: Venue,
+        settings: &Settings,
+        gpu: Option<&cuda::Device>,
+    ) -> Result<Stage> {
+        let card = Card::new(settings, gpu, self.choice).to_bytes();
+        Ok(Stage::Joining(Joining::new(venue, self.rank, self.size, card, settings)?))
+    }
+
+    /// The id to grow by, once the parent's ranks have met. If they cannot, the new ranks are told.
+    fn announced(&self, asking: &Joining) -> Result<Option<UniqueId>> {
+        let own = if let Place::Announced { id, .. } = self.place { id } else { None };
+        let roster =
+            asking.poll().inspect_err(|error| own.iter().for_each(|id| id.0.withdraw(error)));
+        let Some(roster) = roster? else { return Ok(None) };
+        let brought = roster
+            .iter()
+            .find_map(|member| UniqueId::from_bytes(member.card[..].try_into().ok()?).ok());
+        let none = || {
+            Error::usage("no rank has an id to grow by: one must call ncclCommGetUniqueId first")
+        };
+        own.or(brought).map(Some).ok_or_else(none)
+    }
+}
+
 impl Init {
     /// The rank's number at the meeting.
     pub(super) fn rank(&self) -> Rank {
@@ -183,45 +223,34 @@ impl Init {
     /// Whom init waits for, in words.
     pub(super) fn awaited(&self) -> String {
         match &self.stage {
-            Stage::Invited => "a rank to call ncclCommGetUniqueId".into(),
-            Stage::Joining(joining, _) => joining.absent(),
+            Stage::Asking(joining) | Stage::Joining(joining) => joining.absent(),
             Stage::Planning(planning) => planning.awaited(),
             Stage::Gpu(..) => "the other ranks to connect their GPUs".into(),
         }
-    }
-
-    /// Joins the meeting, once it is known where it is.
-    fn arrive(&mut self, settings: &Settings, gpu: Option<&cuda::Device>) -> Result<()> {
-        let Invitation { place, rank, size, choice, expected, .. } = &mut self.invitation;
-        if let Place::Announced(mailbox, tag) = place {
-            let Some(letter) = mailbox.try_receive_any(*tag) else {
-                // Any rank may be the one to send it, and none can have finished without us.
-                let mut ranks = (0..mailbox.members().len() as u32).map(Rank);
-                return ranks
-                    .find_map(|rank| mailbox.absence(rank))
-                    .map_or(Ok(()), |gone| Err(gone.into()));
-            };
-            *place = (&UniqueId(letter.value()?)).into();
-        }
-        if let Place::Known(venue, number) = *place {
-            let card = Card::new(settings, gpu, *choice).to_bytes();
-            let joining = Joining::new(venue, *rank, *size, card, settings)?;
-            self.stage = Stage::Joining(joining.expecting(std::mem::take(expected)), number);
-        }
-        Ok(())
     }
 
     /// Gives the engine, and sets `state`'s membership, once init is done.
     pub(super) fn poll(&mut self, state: &RankState) -> Result<Option<Engine>> {
         self.invitation.parent.as_ref().map_or(Ok(()), Parent::check)?;
         match &mut self.stage {
-            Stage::Invited => self.arrive(&state.settings, state.gpu.as_ref())?,
-            Stage::Joining(joining, number) => {
+            Stage::Asking(asking) => {
+                let Some(id) = self.invitation.announced(asking)? else { return Ok(None) };
+                self.stage =
+                    self.invitation.arrive((&id.0).into(), &state.settings, state.gpu.as_ref())?;
+            }
+            Stage::Joining(joining) => {
+                // Until a rank of the parent has come, only the parent's other ranks can miss it.
+                if let Place::Announced { parent, venue, .. } = &self.invitation.place
+                    && let Some(loss) = parent.any_loss()
+                {
+                    joining.cancel(loss.context("in the parent communicator"));
+                    self.invitation.place = Place::Known(venue.clone());
+                }
                 let Some(roster) = joining.poll()? else { return Ok(None) };
                 let Some(color) = self.invitation.choice.0 else { return Ok(Some(Engine::None)) };
                 let (rank, members, cards) = select(roster, color, self.invitation.rank)?;
                 let id = stable_hash(
-                    [number.to_le_bytes(), u64::from(color).to_le_bytes()].as_flattened(),
+                    [joining.number().to_le_bytes(), u64::from(color).to_le_bytes()].as_flattened(),
                 );
                 let terms = Terms::new(joining.mailbox(rank, members), cards, id, &state.settings)?;
                 self.stage = Stage::Planning(Box::new(Planning::new(terms, &state.settings)?));

@@ -3,7 +3,7 @@
 use super::Terms;
 use crate::{Error, Result};
 use ferrule_base::settings::Settings;
-use ferrule_base::{ErrorKind, Rank, stable_hash};
+use ferrule_base::{ErrorKind, stable_hash};
 use ferrule_transport::{Joining, Member};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -16,7 +16,7 @@ impl<T: Serialize + DeserializeOwned> Round<T> {
     pub(super) fn new(terms: &Terms, topic: &str, value: &T, settings: &Settings) -> Result<Self> {
         let card = postcard::to_stdvec(value).expect("a vector takes any card");
         let number = stable_hash(&[&terms.id.to_le_bytes(), topic.as_bytes()].concat());
-        let venue = terms.fabric.mailbox.venue(Rank(0), number);
+        let venue = terms.fabric.mailbox.venue(&[], number);
         Ok(Self(Joining::new(venue, terms.rank, terms.size, card, settings)?, PhantomData))
     }
 

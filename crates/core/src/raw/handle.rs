@@ -44,7 +44,10 @@ impl Handle {
         let (first, spare) =
             ids.split_first().ok_or_else(|| Error::argument("nId must be at least 1"))?;
         let state = RankState::join(first, rank, size, config)?;
-        spare.iter().filter(|id| id.0.number() != first.0.number()).for_each(|id| id.0.withdraw());
+        spare
+            .iter()
+            .filter(|id| id.0.number() != first.0.number())
+            .for_each(|id| id.0.withdraw("it is a spare"));
         Ok(Self(state))
     }
 

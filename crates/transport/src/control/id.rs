@@ -1,8 +1,10 @@
 //! The unique id: where a job's ranks meet, and the secret that lets them in.
 
+use super::beacon::Rendezvous;
 use super::wire::{Endpoint, MAGIC, VERSION};
 use crate::{Error, Result};
 use ferrule_base::{ErrorKind, stable_hash};
+use hmac::{Hmac, Mac};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use std::fmt;
@@ -12,21 +14,39 @@ use std::fmt;
 pub(super) struct Secret(pub [u8; 32]);
 
 /// A job's public name, from which its secret cannot be found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Job(pub [u8; 16]);
 
 impl Secret {
     pub(super) fn job(&self) -> Job {
         Job(*Sha256::digest(self.0).first_chunk().expect("a digest has 32 bytes"))
     }
+
+    /// An HMAC under this secret that is good for one `purpose` only.
+    pub(super) fn mac(&self, purpose: u8) -> Hmac<Sha256> {
+        let mac = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes keys of any size");
+        mac.chain_update([purpose])
+    }
+
+    /// Another secret, which only those who know this one can work out from `salt`.
+    pub(super) fn derive(&self, salt: &[u8]) -> Self {
+        Self(self.mac(b'S').chain_update(salt).finalize().into_bytes().into())
+    }
 }
 
-/// The contents of an `ncclUniqueId`.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct UniqueId {
-    pub(super) secret: Secret,
-    pub(super) root: Endpoint,
+/// Where the ranks of an id check in.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Root {
+    /// At the process that made it.
+    Maker(Endpoint),
+    /// At rank 0, which makes itself known here. `None` stands for an `NCCL_COMM_ID` that is too
+    /// long for an id, so that each rank has to read it for itself.
+    RankZero(Option<Rendezvous>),
 }
+
+/// An `ncclUniqueId` whose bytes have been checked.
+#[derive(Clone, Copy)]
+pub struct UniqueId([u8; Self::BYTES]);
 
 /// Where the parts lie: magic, version, postcard's encoding padded with zeros, checksum.
 const BODY: usize = MAGIC.len() + 2;
@@ -36,15 +56,34 @@ impl UniqueId {
     /// The size of an `ncclUniqueId`.
     pub const BYTES: usize = 128;
 
-    /// The bytes to hand to the other ranks.
-    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+    /// The id of a root at `endpoint`, with as many of its addresses as there is room for.
+    pub(super) fn at(secret: Secret, endpoint: &Endpoint) -> Self {
+        let with = |addresses: &[_]| {
+            let endpoint = Endpoint { addresses: addresses.into(), ..endpoint.clone() };
+            Self::pack(secret, &Root::Maker(endpoint))
+        };
+        let mut counts = (0..=endpoint.addresses.len()).rev();
+        counts.find_map(|count| with(&endpoint.addresses[..count])).expect("the rest always fits")
+    }
+
+    /// `None` if `root` does not fit.
+    pub(super) fn pack(secret: Secret, root: &Root) -> Option<Self> {
         let mut bytes = [0; Self::BYTES];
         bytes[..MAGIC.len()].copy_from_slice(&MAGIC);
         bytes[MAGIC.len()..BODY].copy_from_slice(&VERSION.to_le_bytes());
-        postcard::to_slice(self, &mut bytes[BODY..CHECKSUM]).expect("an id fits in 128 bytes");
+        postcard::to_slice(&(secret, root), &mut bytes[BODY..CHECKSUM]).ok()?;
         let checksum = stable_hash(&bytes[..CHECKSUM]);
         bytes[CHECKSUM..].copy_from_slice(&checksum.to_le_bytes());
-        bytes
+        Some(Self(bytes))
+    }
+
+    pub(super) fn unpack(&self) -> (Secret, Root) {
+        postcard::from_bytes(&self.0[BODY..CHECKSUM]).expect("the bytes have been checked")
+    }
+
+    /// The bytes to hand to the other ranks.
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        self.0
     }
 
     /// Reads an id, saying what is wrong with one that is not ours or not whole.
@@ -57,9 +96,10 @@ impl UniqueId {
             return Err(refuse("is all zeros; get it from ncclGetUniqueId on one rank"));
         }
         if !bytes.starts_with(&MAGIC) {
+            let alike = bytes.iter().zip(MAGIC).filter(|&(&byte, ours)| byte == ours).count();
             // NVIDIA's holds a random word, then a socket address.
             return Err(match i32::from(word(8)) {
-                libc::AF_INET | libc::AF_INET6 => {
+                libc::AF_INET | libc::AF_INET6 if alike < MAGIC.len() / 2 => {
                     refuse("was made by NVIDIA's NCCL; all ranks must load the same library")
                 }
                 _ => damaged(),
@@ -69,7 +109,9 @@ impl UniqueId {
             return Err(damaged());
         }
         match word(MAGIC.len()) {
-            VERSION => postcard::from_bytes(&bytes[BODY..CHECKSUM]).map_err(|_| damaged()),
+            VERSION => postcard::from_bytes::<(Secret, Root)>(&bytes[BODY..CHECKSUM])
+                .map(|_| Self(*bytes))
+                .map_err(|_| damaged()),
             other => Err(refuse(&format!(
                 "was made by a Ferrule that speaks wire version {other}, and this one speaks \
                  {VERSION}; all ranks must load the same library"
@@ -79,13 +121,16 @@ impl UniqueId {
 
     /// A number that names the job in logs.
     pub fn number(&self) -> u64 {
-        stable_hash(&self.secret.job().0)
+        stable_hash(&self.unpack().0.job().0)
     }
 }
 
 impl fmt::Debug for UniqueId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "UniqueId({:#x} at {})", self.number(), self.root.address)
+        match self.unpack().1 {
+            Root::Maker(endpoint) => write!(f, "UniqueId({:#x} at {endpoint})", self.number()),
+            Root::RankZero(_) => f.write_str("UniqueId(at rank 0)"),
+        }
     }
 }
 
@@ -95,9 +140,10 @@ mod tests {
     use super::*;
 
     fn bytes() -> [u8; 128] {
-        let address = "[ffff::1]:65535".parse().unwrap();
-        UniqueId { secret: Secret([7; 32]), root: Endpoint { node: NodeId(u64::MAX), address } }
-            .to_bytes()
+        let addresses = vec!["ffff::1".parse().unwrap(); 16];
+        let root =
+            Endpoint { node: NodeId(u64::MAX), network: 1, folder: 2, port: 65535, addresses };
+        UniqueId::at(Secret([7; 32]), &root).to_bytes()
     }
 
     fn refusal(bytes: &[u8; 128]) -> String {

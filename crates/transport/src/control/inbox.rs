@@ -1,6 +1,7 @@
 //! What the control thread has for one rank of one communicator.
 
-use super::wire::{Address, Member, NodeId, Tag};
+use super::meeting::Roll;
+use super::wire::{Address, Body, NodeId, Tag};
 use crate::process::{Descriptor, lock};
 use crate::{Error, Result};
 use ferrule_base::Rank;
@@ -36,8 +37,12 @@ pub(super) struct Inbox {
 #[derive(Default)]
 pub(super) struct Contents {
     letters: HashMap<(Rank, Tag), VecDeque<Letter>>,
-    pub roster: Option<Result<Vec<Member>>>,
-    pub absent: Option<(u32, Vec<u32>)>,
+    /// How the meeting ended.
+    pub roster: Option<Result<Body>>,
+    /// The other guests have been told, so this process may exit.
+    pub is_excused: bool,
+    /// Whom the meeting was last known to wait for.
+    pub absent: Option<Roll>,
     /// Mailboxes that were closed.
     pub left: HashSet<Address>,
     /// Processes that cannot be reached, and why.

@@ -1,30 +1,73 @@
-//! What control connections say once the handshake is done: length-prefixed postcard frames.
+//! What the processes of a job say to each other.
 
+use super::meeting::Roll;
 use crate::Error;
-use ferrule_base::Rank;
+use crate::process::Descriptor;
 use serde::{Deserialize, Serialize};
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 pub(super) const MAGIC: [u8; 8] = *b"Ferrule\0";
 /// Raised whenever anything that ranks exchange changes: frames, cards, FIFOs or schedules.
-pub(super) const VERSION: u16 = 1;
-/// Room for the roster of a million ranks.
-pub(super) const FRAME_LIMIT: usize = 256 << 20;
+pub(super) const VERSION: u16 = 2;
 
 /// A process's random name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct NodeId(pub u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(super) struct NodeId(#[serde(with = "postcard::fixint::le")] pub u64);
 
-/// How to reach a process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// All the ways to reach a process.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Endpoint {
     pub node: NodeId,
-    pub address: SocketAddr,
+    /// Equal within one network namespace, where abstract Unix sockets reach.
+    #[serde(with = "postcard::fixint::le")]
+    pub network: u64,
+    /// Equal for processes of one host that see the same socket folder; 0 without one.
+    #[serde(with = "postcard::fixint::le")]
+    pub folder: u64,
+    pub port: u16,
+    /// Likeliest first.
+    pub addresses: Vec<IpAddr>,
 }
 
+impl Endpoint {
+    /// Whether descriptors can pass between the two through their folder, and only so.
+    pub(super) fn needs_folder(&self, other: &Self) -> bool {
+        self.folder != 0 && self.folder == other.folder && self.network != other.network
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let each = self.addresses.iter().map(|&ip| SocketAddr::new(ip, self.port).to_string());
+        f.write_str(&each.collect::<Vec<_>>().join(" or "))
+    }
+}
+
+/// An `Arc` travels as what it holds.
+mod shared {
+    use super::{Arc, Deserialize, Endpoint, Serialize};
+
+    pub(super) fn serialize<S: serde::Serializer>(
+        endpoint: &Endpoint,
+        to: S,
+    ) -> Result<S::Ok, S::Error> {
+        endpoint.serialize(to)
+    }
+
+    pub(super) fn deserialize<'a, D: serde::Deserializer<'a>>(
+        from: D,
+    ) -> Result<Arc<Endpoint>, D::Error> {
+        Endpoint::deserialize(from).map(Arc::new)
+    }
+}
+
+/// The mailbox number of the desk at which the ranks of a unique id check in.
+pub(super) const DESK: u64 = 0;
+
 /// One rank of one communicator, anywhere in the job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Address {
     pub node: NodeId,
     pub mailbox: u64,
@@ -33,8 +76,11 @@ pub(super) struct Address {
 /// A rank, as the other ranks know it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Member {
-    pub(super) endpoint: Endpoint,
+    #[serde(with = "shared")]
+    pub(super) endpoint: Arc<Endpoint>,
     pub(super) mailbox: u64,
+    /// Its place in the tree of its meeting. Later meetings keep the order, and so the connections.
+    pub(super) turn: u32,
     /// Equal for ranks on one host.
     pub host: u64,
     /// The host's name, for messages.
@@ -54,6 +100,11 @@ impl Member {
     pub fn process(&self) -> u64 {
         self.endpoint.node.0
     }
+
+    /// This member as `rank`, in words.
+    pub(super) fn describe(&self, rank: u32) -> String {
+        format!("rank {rank} ({self})")
+    }
 }
 
 impl fmt::Display for Member {
@@ -71,62 +122,67 @@ pub enum Tag {
     Region(u32),
     /// Setting up GPU connections; the number is that code's to choose.
     Gpu(u32),
-    /// The unique id with which the communicator grows for this time.
-    Grow(u32),
     /// Between watchdogs: calls to compare, and questions with their answers.
     Watchdog,
 }
 
+/// A guest of a meeting, as a neighbour in the tree has to know it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Neighbour {
+    #[serde(with = "shared")]
+    pub endpoint: Arc<Endpoint>,
+    pub mailbox: u64,
+    pub rank: u32,
+    /// For messages.
+    pub name: String,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Message {
-    /// To a root: seat me in this meeting.
-    Join {
-        meeting: u64,
-        rank: u32,
-        size: u32,
-        member: Member,
-    },
-    /// To a root: this meeting can never be whole.
-    Cancel {
-        meeting: u64,
-        why: Error,
-    },
-    /// To a root: who has not come yet?
-    Roll {
-        meeting: u64,
-    },
-    /// The answer to `Roll`: how many, and the first few.
-    Absent(u32, Vec<u32>),
-    /// The answer to `Join`.
-    Roster(Result<Vec<Member>, Error>),
-    Letter {
-        from: u32,
-        tag: Tag,
-        bytes: Vec<u8>,
-    },
+    /// To the desk: seat me.
+    Join { rank: u32, size: u32, member: Member },
+    /// From the desk: wait under this guest.
+    Refer(Neighbour),
+    /// To that guest: I am your child, and this is my name.
+    Follow(String),
+    /// Its answer.
+    Adopted,
+    /// To the desk: my parent watches me now.
+    Settled,
+    /// To a parent: the body holds the entries of my subtree.
+    Entries,
+    /// To a child: the body holds the entries of all.
+    Roster,
+    /// Those whom the meeting waits for, on my side of the tree.
+    Absent(Roll),
+    /// The meeting has failed; pass it on.
+    Over(Error),
+    /// The body is the letter.
+    Letter { from: u32, tag: Tag },
     /// Tell me if you fail or leave.
     Watch,
     /// The communicator has failed; pass it on.
     Failed(Error),
-    /// My mailbox is closed.
-    Left,
+    /// My mailbox is closed, and this had failed it.
+    Left(Option<Error>),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+/// Bytes that are passed on unread. A roster is held once, for however many children.
+pub(super) type Body = Arc<Vec<u8>>;
+
+/// A message from one mailbox to another.
+#[derive(Debug)]
 pub(super) struct Frame {
-    /// The sender's mailbox; 0 from a root.
     pub from: u64,
-    /// The receiver's mailbox; 0 for a root.
     pub to: u64,
     pub message: Message,
+    pub body: Body,
+    /// They arrive only over a Unix socket.
+    pub descriptors: Vec<Descriptor>,
 }
 
-/// Some ranks in words: "rank 3", or "ranks 1, 2 and 7 more".
-pub(super) fn list_ranks(count: u32, first: &[u32]) -> String {
-    let names: Vec<String> = first.iter().map(|&rank| Rank(rank).to_string()).collect();
-    match (count, (count as usize).saturating_sub(first.len())) {
-        (1, _) => format!("rank {}", names.join("")),
-        (_, 0) => format!("ranks {}", names.join(", ")),
-        (_, more) => format!("ranks {} and {more} more", names.join(", ")),
+impl Frame {
+    pub(super) fn new(from: u64, to: u64, message: Message) -> Self {
+        Self { from, to, message, body: Body::default(), descriptors: Vec::new() }
     }
 }

@@ -127,16 +127,34 @@ pub fn plugin_folder() -> Option<PathBuf> {
     Some(std::env::current_exe().ok()?.parent()?.parent()?.join("lib"))
 }
 
-/// The control plane's TCP listener, on an interface and port chosen as the TCP back end's are.
-pub(crate) fn listen_for_control(settings: &Settings) -> Result<(Descriptor, SocketAddr)> {
+/// The control plane's listeners: one port on every usable address. Only the first is a must.
+pub(crate) fn listen_for_control(settings: &Settings) -> Result<Vec<(Descriptor, SocketAddr)>> {
+    use ferrule_net_socket::{bind_listener, port_range, usable_addresses};
+    /// Every roster holds them all.
+    const ADDRESS_LIMIT: usize = 16;
+    const TRIES: u32 = 8;
     let host = host(settings);
-    let interfaces = ferrule_net_socket::interfaces(&host).map_err(net_error)?;
-    let none = || Error::new(ErrorKind::System, "no network interface is usable");
-    let wanted = interfaces.first().ok_or_else(none)?.address;
-    let ports = ferrule_net_socket::port_range(&host).map_err(net_error)?;
-    let listener = ferrule_net_socket::bind_listener(wanted, ports.as_ref()).map_err(net_error)?;
-    let address = listener.local_addr().map_err(|cause| Error::system("find our port", cause))?;
-    Ok((Descriptor::adopt(listener), address))
+    let (mut wanted, ports) =
+        (usable_addresses(&host).map_err(net_error)?, port_range(&host).map_err(net_error)?);
+    wanted.truncate(ADDRESS_LIMIT);
+    let bind = |mut address: SocketAddr, port| -> Result<_> {
+        address.set_port(port);
+        let listener = bind_listener(address, ports.as_ref()).map_err(net_error)?;
+        let address =
+            listener.local_addr().map_err(|cause| Error::system("find our port", cause))?;
+        Ok((Descriptor::adopt(listener), address))
+    };
+    let mut listeners = Vec::new();
+    for _ in 0..TRIES {
+        listeners.clear();
+        listeners.push(bind(wanted[0], 0)?);
+        let port = listeners[0].1.port();
+        listeners.extend(wanted[1..].iter().filter_map(|&address| bind(address, port).ok()));
+        if listeners.len() == wanted.len() {
+            break;
+        }
+    }
+    Ok(listeners)
 }
 
 #[cold]

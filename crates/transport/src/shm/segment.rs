@@ -29,7 +29,8 @@ impl Segment {
         let file = file.ok_or_else(|| {
             refuse(
                 "the descriptor of their shared memory did not arrive; they are in different \
-                 network namespaces, or `ulimit -n` is reached",
+                 network namespaces with neither /dev/shm nor a FERRULE_SOCKET_DIR in common, or \
+                 `ulimit -n` is reached",
             )
         })?;
         let segment =

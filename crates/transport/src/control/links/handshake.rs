@@ -1,34 +1,37 @@
 //! Both ends of a control connection prove the job's secret, without sending it.
 //!
 //! ```text
-//! dialler   hello:     magic, version, job, dialler's node, acceptor's node, nonce
+//! dialler   hello:     magic, version, job, dialler's node, acceptor's node, nonce, HMAC(secret, 'H', …)
 //! acceptor  challenge: magic, version, verdict, nonce, HMAC(secret, 'A', hello, nonce)
 //! dialler   proof:     HMAC(secret, 'D', hello, nonce)
 //! ```
 //!
-//! Each message has a fixed size, so a stranger can make us hold only a few bytes. This is a state
-//! machine over bytes: it owns no socket.
+//! Each message has a fixed size, so a stranger can make us hold only a few bytes. The hello's
+//! own HMAC proves nothing, since it could be replayed, but it tells a peer from a stranger at the
+//! first word, and gives a stranger nothing to try guesses of the secret on.
 
-use super::id::{Job, Secret};
-use super::wire::{MAGIC, NodeId, VERSION};
+use crate::control::id::{Job, Secret};
+use crate::control::wire::{MAGIC, NodeId, VERSION};
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
 pub(super) type Nonce = [u8; 16];
 const PREAMBLE: usize = MAGIC.len() + 2;
-const HELLO: usize = PREAMBLE + 16 + 8 + 8 + 16;
+const HELLO: usize = PREAMBLE + 16 + 8 + 8 + 16 + PROOF;
 const CHALLENGE: usize = PREAMBLE + 1 + 16 + PROOF;
 const PROOF: usize = 32;
 const WELCOME: u8 = 1;
 
 /// Why a handshake failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum Refusal {
+pub(in crate::control) enum Refusal {
     #[error("what answers there is not Ferrule")]
     NotFerrule,
     #[error("it speaks wire version {0}, and this library {VERSION}")]
     Version(u16),
-    #[error("it does not know this job: the unique id is stale, or the job has ended there")]
+    #[error(
+        "it does not know this job: the job has ended there, the unique id is stale, or FERRULE_SECRET differs"
+    )]
     UnknownJob,
     #[error("it could not prove the job's secret")]
     WrongSecret,
@@ -45,7 +48,8 @@ impl Handshake {
     /// The dialler's side, and its first bytes.
     pub(super) fn dial(secret: Secret, me: NodeId, peer: NodeId, nonce: Nonce) -> (Self, Vec<u8>) {
         let (me_bytes, peer_bytes) = (me.0.to_le_bytes(), peer.0.to_le_bytes());
-        let hello = [&preamble()[..], &secret.job().0, &me_bytes, &peer_bytes, &nonce].concat();
+        let mut hello = [&preamble()[..], &secret.job().0, &me_bytes, &peer_bytes, &nonce].concat();
+        hello.extend(secret.mac(b'H').chain_update(&hello).finalize().into_bytes());
         (Self::Challenge { secret, hello: hello.clone(), peer }, hello)
     }
 
@@ -55,6 +59,14 @@ impl Handshake {
             Self::Hello { .. } => HELLO,
             Self::Challenge { .. } => CHALLENGE,
             Self::Proof { .. } => PROOF,
+        }
+    }
+
+    /// Whom an acceptor has had a good hello from.
+    pub(super) fn caller(&self) -> Option<(Job, NodeId)> {
+        match *self {
+            Self::Proof { job, peer, .. } => Some((job, peer)),
+            _ => None,
         }
     }
 
@@ -72,7 +84,11 @@ impl Handshake {
                     let job = Job(take(&mut rest));
                     let [peer, asked] =
                         [(); 2].map(|()| NodeId(u64::from_le_bytes(take(&mut rest))));
-                    let secret = secret_of(job).filter(|_| asked == *me);
+                    let (signed, signature) = message.split_at(HELLO - PROOF);
+                    let signs = |secret: &Secret| {
+                        secret.mac(b'H').chain_update(signed).verify_slice(signature).is_ok()
+                    };
+                    let secret = secret_of(job).filter(|secret| asked == *me && signs(secret));
                     Ok((secret.ok_or(Refusal::UnknownJob)?, job, peer))
                 });
                 let (secret, job, peer) = known.inspect_err(|&refusal| {
@@ -125,8 +141,7 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> [u8; N] {
 }
 
 fn mac(secret: &Secret, side: u8, hello: &[u8], nonce: &Nonce) -> Hmac<Sha256> {
-    let mac = Hmac::<Sha256>::new_from_slice(&secret.0).expect("HMAC takes keys of any size");
-    mac.chain_update([side]).chain_update(hello).chain_update(nonce)
+    secret.mac(side).chain_update(hello).chain_update(nonce)
 }
 
 #[cfg(test)]
@@ -163,7 +178,9 @@ mod tests {
     #[test]
     fn refusals_say_why() {
         assert_eq!(run(None, |_, _| {})[1], Err(Refusal::UnknownJob));
-        assert_eq!(run(Some(Secret([2; 32])), |_, _| {})[1], Err(Refusal::WrongSecret));
+        assert_eq!(run(Some(Secret([2; 32])), |_, _| {})[1], Err(Refusal::UnknownJob));
+        let forged = |turn, message: &mut Vec<u8>| message[PREAMBLE + 1] ^= u8::from(turn == 1);
+        assert_eq!(run(Some(SECRET), forged)[1], Err(Refusal::WrongSecret));
         let newer = |turn, message: &mut Vec<u8>| message[MAGIC.len()] += u8::from(turn == 1);
         assert_eq!(run(Some(SECRET), newer)[1], Err(Refusal::Version(VERSION + 1)));
     }
