@@ -91,9 +91,11 @@ struct Program {
   INLINE u32 block(u32 index) { return table<u32>(order_at)[index]; }
 };
 
+constexpr u32 WAIT_SLOTS = 13;
+
 struct Report {
   u64 mismatch, ours[2], theirs[2];
-  u64 waiting, call[2];
+  u64 waits[WAIT_SLOTS][3];
 };
 
 struct Status {
@@ -140,8 +142,7 @@ INLINE void describe_layout() {
   SIZE(Program) AT(Program, status) AT(Program, calls) AT(Program, scratch) AT(Program, salt)
   AT(Program, slot_bytes) AT(Program, ll_slot_bytes) AT(Program, links) AT(Program, lanes)
   AT(Program, lanes_at) AT(Program, steps_at) AT(Program, operands_at) AT(Program, order_at)
-  SIZE(Report) AT(Report, mismatch) AT(Report, ours) AT(Report, theirs) AT(Report, waiting)
-  AT(Report, call)
+  SIZE(Report) AT(Report, mismatch) AT(Report, ours) AT(Report, theirs) AT(Report, waits)
   SIZE(Status) AT(Status, abort) AT(Status, reports)
   SIZE(Launch) AT(Launch, spilled) AT(Launch, words)
   SIZE(Proof) AT(Proof, address) AT(Proof, token)

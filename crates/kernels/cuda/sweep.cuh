@@ -1,6 +1,7 @@
 // One sweep of a block over one chunk: receive, reduce and send, fused.
 #pragma once
 #include "formats.cuh"
+#include "report.cuh"
 
 // A source or a sink, located.
 struct End {
@@ -9,6 +10,8 @@ struct End {
   u64 flag;
   // A `Protocol`, of which SIMPLE is plain memory; or SKIPPED.
   u32 wire;
+  // The rank that a connection leads to.
+  u32 peer;
 };
 // A sink that needs no copy: the peer reads the result where it lies, or it is there already.
 constexpr u32 SKIPPED = 3;
@@ -26,11 +29,19 @@ struct Sweep {
   bool plain;
   // Whether threads are dealt out in LL128's lines: seven packs, then a flag.
   bool lines;
-  u64 status;
 };
 
+// That of the step that is being swept.
+__shared__ Position sweeping;
+
+// For a thread that has long waited for a flag: its sender may have died after posting the header.
+INLINE bool gives_up(u32 peer) {
+  report_wait(sweeping, peer);
+  return aborted(status);
+}
+
 // LL spreads a pack over four words, each with 4 bytes of data under the flag.
-INLINE bool receive_ll(u64 address, u32 flag, u64 status, Pack& pack) {
+INLINE bool receive_ll(u64 address, u32 flag, u32 peer, Pack& pack) {
   for (u32 polls = 1;; polls++) {
     Pack a = peek_pack(address), b = peek_pack(address + PACK);
     pack = {u32(a.low) | a.high << 32, u32(b.low) | b.high << 32};
@@ -39,7 +50,7 @@ INLINE bool receive_ll(u64 address, u32 flag, u64 status, Pack& pack) {
             32 ==
         0)
       return true;
-    if (polls % PATIENCE == 0 && aborted(status)) return false;
+    if (polls % PATIENCE == 0 && gives_up(peer)) return false;
   }
 }
 
@@ -53,12 +64,12 @@ INLINE void send_ll(u64 address, u32 flag, Pack pack) {
 constexpr u32 WARP = 0xffffffff;
 INLINE bool carries_flag() { return threadIdx.x % 8 == 7; }
 
-INLINE bool receive_ll128(u64 address, u64 flag, u64 status, Pack& pack) {
+INLINE bool receive_ll128(u64 address, u64 flag, u32 peer, Pack& pack) {
   for (u32 polls = 1;; polls++) {
     __syncwarp();
     pack = peek_pack(address);
     if (!__any_sync(WARP, carries_flag() && pack.high != flag)) return true;
-    if (polls % PATIENCE == 0 && __any_sync(WARP, aborted(status))) return false;
+    if (polls % PATIENCE == 0 && __any_sync(WARP, gives_up(peer))) return false;
   }
 }
 
@@ -176,8 +187,8 @@ INLINE bool sweep_packs(const Sweep& sweep, Format format, u32 first) {
       End end = sweep.ends[source];
       if (end.wire == SIMPLE) pack = load_part(end.address + offset, bytes);
       else if (end.wire == LL) {
-        if (!receive_ll(end.address + 2 * offset, end.flag, sweep.status, pack)) return false;
-      } else if (!receive_ll128(end.address + place * PACK, end.flag, sweep.status, pack))
+        if (!receive_ll(end.address + 2 * offset, end.flag, end.peer, pack)) return false;
+      } else if (!receive_ll128(end.address + place * PACK, end.flag, end.peer, pack))
         return false;
       reduction.take(sweep, source, &pack);
     }

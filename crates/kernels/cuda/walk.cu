@@ -26,18 +26,14 @@ __shared__ End ends[MAX_OPERANDS];
 __shared__ Header headers[MAX_OPERANDS];
 __shared__ u64 programs[PROGRAM_WORDS];
 __shared__ u32 mismatched;
-// The rank's `Status`, and the number of this block's `Report` in it.
-__shared__ u64 status;
-__shared__ u32 reporter;
-
-INLINE u64 report() { return status + OFFSET(Status, reports) + reporter * sizeof(Report); }
 
 // What a block knows about its waiting. All its threads hold the same.
 struct Watch {
   // Polls since the last progress.
   u32 polls;
-  // Steps so far, by which the host tells one long wait from many short ones.
   u32 steps;
+  // A random number, drawn at each report.
+  u32 dice;
 };
 
 enum Outcome { MOVED, BLOCKED, ABORTED };
@@ -114,12 +110,9 @@ INLINE void report_mismatch(const Link& link, const Task& task, const Header& he
 INLINE Outcome blocked(Watch& watch, u32 polls, const Task& task, const Link* awaited) {
   watch.polls += polls;
   if (watch.polls < PATIENCE) return BLOCKED;
-  watch.polls = 0;
-  if (awaited) {
-    post(report() + OFFSET(Report, call), task.bytes),
-        post(report() + OFFSET(Report, call) + 8, task.call);
-    post(report() + OFFSET(Report, waiting), u64(watch.steps) << 32 | (awaited->peer + 1));
-  }
+  // Blocked lanes take turns, so with a fixed period the same one would report every time.
+  watch.dice = watch.dice * 1664525 + 1013904223, watch.polls = watch.dice >> 28;
+  if (awaited) report_wait({task.bytes, task.call, watch.steps}, awaited->peer);
   return __syncthreads_or(threadIdx.x == 0 && aborted(status)) ? ABORTED : BLOCKED;
 }
 
@@ -189,7 +182,8 @@ INLINE Outcome try_step(Queue& queue, Lane& lane, Watch& watch, u32 polls) {
   Sweep sweep = {ends, step.sources, count};
   sweep.pre = task.scaling == PRE ? step.pre : NO_PRE,
   sweep.post = task.scaling == POST && step.post;
-  sweep.op = task.op, sweep.scalar = task.scalar, sweep.status = status;
+  sweep.op = task.op, sweep.scalar = task.scalar;
+  if (threadIdx.x == blockDim.x - 1) sweeping = {task.bytes, task.call, watch.steps};
   const bool copies = step.sources == 1 && sweep.pre == NO_PRE && !sweep.post;
 
 #pragma unroll 1
@@ -206,6 +200,7 @@ INLINE Outcome try_step(Queue& queue, Lane& lane, Watch& watch, u32 polls) {
       end = slot_end(program, *link, header.wire);
       end.address += header.wire == LL ? 2 * offset : offset;
       if (header.lent) end = {header.lent + offset, 0, sink && !link->drains ? SKIPPED : SIMPLE};
+      end.peer = link->peer;
       if (chunk.bytes) header.length = offset + chunk.bytes;
     } else if (operand.place == SCRATCH) {
       end.address = program.scratch + (operand.index + first_piece + piece) * task.geometry.chunk;

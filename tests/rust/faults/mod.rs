@@ -41,6 +41,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         seeing::the_log_has_nccls_format_and_each_call,
         seeing::processes_share_one_trace,
     );
+    let on_gpus = on!([GpuShm, GpuP2p], peers::a_kernel_reports_every_kind_of_wait);
     let on_hosts = on!([HostShm, HostNet], guest::running_out_of_memory_names_the_limit);
     let once = on!(
         [HostShm],
@@ -48,6 +49,12 @@ pub(crate) fn tests() -> Vec<Trial> {
         seeing::status_is_for_the_same_user_only,
         seeing::bad_settings_for_looking_inside_are_refused,
     );
-    let soak = test("faults::a_short_soak", || soak::run(&Fabric::ALL[..3], 12, 1).map(drop));
-    everywhere.chain(on_each_kind).chain(on_hosts).chain(once).chain([soak]).collect()
+    let soak = test("faults::a_short_soak", || soak::run(&Fabric::ALL, 12, 1).map(drop));
+    everywhere
+        .chain(on_each_kind)
+        .chain(on_gpus)
+        .chain(on_hosts)
+        .chain(once)
+        .chain([soak])
+        .collect()
 }

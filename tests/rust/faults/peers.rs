@@ -1,7 +1,8 @@
 //! Peers that disagree, die, leave, freeze or dawdle.
 
-use super::job::{Fabric, Job, ask_all, ask_each, code, eventually, holds, must_all};
+use super::job::{Answer, Fabric, Job, ask_all, ask_each, code, eventually, holds, must_all};
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
 use std::time::Duration;
 
 pub(super) fn ranks_that_disagree_are_all_told_both_calls(fabric: Fabric) -> Result<()> {
@@ -83,6 +84,33 @@ pub(super) fn survivors_name_the_dead_and_carry_on(fabric: Fabric) -> Result<()>
                 must_all(survivors.clone(), command).context(moment)?;
             }
         }
+    }
+    Ok(())
+}
+
+pub(super) fn a_kernel_reports_every_kind_of_wait(fabric: Fabric) -> Result<()> {
+    // An inner rank of a tree waits for a child and for its parent, in two lanes.
+    let job = Job::new(fabric, 4, &[("NCCL_ALGO", "Tree"), ("NCCL_MAX_NCHANNELS", "1")])?;
+    job.all_but(3).iter().try_for_each(|rank| rank.tell("allreduce 1"))?;
+    eventually(|| {
+        let status = job.ranks[0].status()?;
+        ensure!(status["communicators"][0]["lagging"] == json!([3]), "{status}");
+        Ok(())
+    })?;
+
+    // Under LL the header goes ahead of the data, and a sender spends most of its time between.
+    let protocol = if fabric == Fabric::GpuP2p { "LL128" } else { "LL" };
+    for _ in 0..4 {
+        let job = Job::new(fabric, 2, &[("NCCL_PROTO", protocol), ("NCCL_MAX_NCHANNELS", "1")])?;
+        let calls = ["broadcast 200000 1"; 20].join("\n");
+        // It waits for the first of them.
+        job.all(&calls)?;
+        std::thread::sleep(Duration::from_millis(20));
+        job.ranks[1].signal(libc::SIGKILL);
+        job.ranks[0].tell("work 5")?;
+        let failed = |answer: &Result<Answer>| !matches!(answer, Ok(Answer { code: 0, .. }));
+        let failure = std::iter::repeat_with(|| job.ranks[0].answer()).find(failed);
+        failure.expect("it is endless")?.is(code::REMOTE, &[&job.name(fabric, 1)?])?;
     }
     Ok(())
 }

@@ -73,7 +73,8 @@ pub(super) fn run(fabrics: &[Fabric], rounds: u64, seed: u64) -> Result<Times> {
             is_in_init: below("moment", 4) == 0 && !fabric.is_gpu(),
             // From microseconds to a quarter of a second, each scale as likely as the next.
             delay: Duration::from_micros(below("delay", 64 << below("scale", 13)) as u64),
-            algorithm: ["Auto", "Ring"][below("algorithm", 2)],
+            algorithm: ["Auto", "Ring", "Tree"][below("algorithm", 3)],
+            protocol: ["Auto", "LL", "Simple"][below("protocol", 3)],
         };
         let mut note = |place, time| times.entry((place, fabric)).or_default().push(time);
         plan.play(&mut note).with_context(|| format!("round {round} of seed {seed}: {plan:?}"))?;
@@ -90,13 +91,18 @@ struct Plan {
     is_in_init: bool,
     delay: Duration,
     algorithm: &'static str,
+    protocol: &'static str,
 }
 
 const ENDLESS_WORK: &str = "work 1000000000";
 
 impl Plan {
     fn play(&self, note: &mut impl FnMut(usize, Duration)) -> Result<()> {
-        let job = Job::start(self.fabric, self.size, &[("NCCL_ALGO", self.algorithm)])?;
+        let job = Job::start(
+            self.fabric,
+            self.size,
+            &[("NCCL_ALGO", self.algorithm), ("NCCL_PROTO", self.protocol)],
+        )?;
         let (victim, survivors) = (&job.ranks[self.victim], job.all_but(self.victim));
         let before = survivors.iter().map(|rank| rank.settle()).collect::<Result<Vec<_>>>()?;
 

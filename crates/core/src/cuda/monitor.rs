@@ -192,7 +192,7 @@ impl Watch {
             if let Some((peer, ours, theirs)) = report.mismatch() {
                 return Err(self.disagreement(Rank(peer), ours, theirs));
             }
-            if let Some(wait) = report.take_wait() {
+            for wait in report.take_waits() {
                 self.examine(block, wait, now).map_err(failed)?;
             }
         }
@@ -219,7 +219,7 @@ impl Watch {
         if let Some(absence) = mailbox.absence(peer) {
             let (since, reports) = stall.gone.get_or_insert((now, 0));
             *reports += 1;
-            if *reports > 3 && (self.neighbours.contains(&peer) || now - *since >= NETWORK_LAG) {
+            if *reports > 2 && (self.neighbours.contains(&peer) || now - *since >= NETWORK_LAG) {
                 return Err(Error::from(absence).context(format_args!("in {named}")));
             }
         }

@@ -190,9 +190,16 @@ pub struct Report {
     pub(super) mismatch: AtomicU64,
     pub(super) ours: [AtomicU64; 2],
     pub(super) theirs: [AtomicU64; 2],
+    /// A peer's number picks the slot. Peers in a tree differ by powers of two, so it is a prime.
+    pub(super) waits: [WaitSlot; 13],
+}
+
+#[derive(Debug, Default)]
+#[repr(C)]
+pub(super) struct WaitSlot {
+    call: [AtomicU64; 2],
     /// The block's steps so far, above one more than the peer awaited; or 0.
-    pub(super) waiting: AtomicU64,
-    pub(super) call: [AtomicU64; 2],
+    waiting: AtomicU64,
 }
 
 impl Report {
@@ -202,12 +209,15 @@ impl Report {
         Some((peer as u32, fingerprint(&self.ours), fingerprint(&self.theirs)))
     }
 
-    /// A wait that the block has been in since this was last asked. Its parts may be torn, but a
-    /// block that is stuck gives the same again and again.
-    pub fn take_wait(&self) -> Option<Wait> {
-        let word = self.waiting.swap(0, Ordering::Relaxed);
-        let peer = (word as u32).checked_sub(1)?;
-        Some(Wait { peer, call: fingerprint(&self.call), steps: (word >> 32) as u32 })
+    /// Some waits that the block has been in since this was last asked. Their parts may be torn,
+    /// but a block that is stuck gives each of its waits again and again.
+    pub fn take_waits(&self) -> impl Iterator<Item = Wait> {
+        let used = self.waits.iter().filter(|slot| slot.waiting.load(Ordering::Relaxed) != 0);
+        used.filter_map(|slot| {
+            let word = slot.waiting.swap(0, Ordering::Relaxed);
+            let peer = (word as u32).checked_sub(1)?;
+            Some(Wait { peer, call: fingerprint(&slot.call), steps: (word >> 32) as u32 })
+        })
     }
 }
 

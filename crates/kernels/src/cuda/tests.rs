@@ -54,7 +54,7 @@ fn the_layouts_are_those_that_the_ptx_was_compiled_with() {
             status, calls, scratch, salt, slot_bytes, ll_slot_bytes, links, lanes, lanes_at,
             steps_at, operands_at, order_at
         }
-        Report { mismatch, ours, theirs, waiting, call }
+        Report { mismatch, ours, theirs, waits }
         Status { abort, reports }
         Launch { spilled, words }
         Proof { address, token }
