@@ -24,15 +24,17 @@ def preload() -> Path:
     raises `RuntimeError` if another is, since a loaded library cannot be replaced.
     """
     try:
-        library = ctypes.CDLL(_SONAME, os.RTLD_NOLOAD | os.RTLD_GLOBAL)
+        library = ctypes.CDLL(_SONAME, os.RTLD_NOLOAD)
     except OSError:
-        library = ctypes.CDLL(str(library_path()), os.RTLD_GLOBAL)
+        library = ctypes.CDLL(str(library_path()))
     path = _file_of(library)
     if not hasattr(library, "ferruleGetVersionString"):
         raise RuntimeError(
             f"NVIDIA's NCCL is already loaded, from {path}. Call ferrule.preload() before importing"
             " torch or whatever else loads it, or start the program with `ferrule run -- ...`."
         )
+    # torch opens NVIDIA's by its path regardless, and then binds to whichever became global first.
+    ctypes.CDLL(_SONAME, os.RTLD_NOLOAD | os.RTLD_GLOBAL)
     return path
 
 

@@ -53,21 +53,27 @@ impl Communicator {
         let join = || {
             let (id, config) = (UniqueId::from_bytes(&id)?, config(timeout, timeout_yields));
             let queue = Queue::new(Handle::join(&[id], rank, size, &config)?);
-            queue.run(Job::Join).map(|()| Self(queue))
+            queue.run(Job::Join(vec![queue.handle().clone()])).map(|()| Self(queue))
         };
         py.detach(join).map_err(raised)
     }
 
-    /// A communicator of this rank and `peer`, which must ask likewise. It joins in the background.
-    fn pair(&self, py: Python<'_>, peer: u32) -> PyResult<Self> {
-        let pair = || {
-            let parent = self.0.handle().properties()?;
-            let others = (0..parent.size).filter(|&rank| rank != parent.rank && rank != peer);
+    /// Two communicators of this rank and `peer`, which must ask likewise. They join in the
+    /// background, and neither runs a call until both have.
+    fn pairs(&self, py: Python<'_>, peer: u32) -> PyResult<(Self, Self)> {
+        let pairs = || {
+            let (parent, own) = (self.0.handle(), self.0.handle().properties()?);
+            let others = (0..own.size).filter(|&rank| rank != own.rank && rank != peer);
             let others = Vec::from_iter(others.map(i64::from));
-            let queue = Queue::new(self.0.handle().shrink(&others, false, None)?);
-            queue.start(Job::Join, Box::new(())).map(|_| Self(queue))
+            let pair = || parent.shrink(&others, false, None).map(Queue::new);
+            let (first, second) = (pair()?, pair()?);
+            for queue in [&first, &second] {
+                let both = vec![first.handle().clone(), second.handle().clone()];
+                queue.start(Job::Join(both), Box::new(()))?;
+            }
+            Ok((Self(first), Self(second)))
         };
-        py.detach(pair).map_err(raised)
+        py.detach(pairs).map_err(raised)
     }
 
     /// Runs a group of calls to its end, on this thread.

@@ -8,14 +8,14 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
-use std::{process, slice, thread};
+use std::{process, thread};
 
 /// How long the thread stays without work.
 const LINGER: Duration = Duration::from_secs(10);
 
 pub(crate) enum Job {
-    /// See the rank's init through.
-    Join,
+    /// See these ranks' init through.
+    Join(Vec<Handle>),
     /// Run these as a group. Whoever made the job vouches for their buffers.
     Calls(Vec<Call>),
 }
@@ -138,7 +138,7 @@ impl Queue {
         // SAFETY: the job's maker keeps the buffers until it has ended, and calls block.
         let submit = |call: &Call| unsafe { self.handle.submit(&call.0) };
         let ran = catch_unwind(AssertUnwindSafe(|| match job {
-            Job::Join => Handle::finish_init(slice::from_ref(&self.handle)),
+            Job::Join(ranks) => Handle::finish_init(ranks),
             Job::Calls(calls) if calls.len() == 1 => submit(&calls[0]),
             Job::Calls(calls) => {
                 raw::group_start();

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import pytest
+import torch._dynamo  # noqa: F401  (DDP imports it, which would take each rank seconds)
 import torch.distributed as dist
 
 import ferrule.torch  # noqa: F401

@@ -189,6 +189,15 @@ def test_destroying_finishes_sends_and_ends_receives(rank: int, size: int) -> No
     dist.barrier()
 
 
+@on_ranks(3)
+def test_receives_that_nobody_answers_do_not_delay_leaving(rank: int, size: int) -> None:
+    group = dist.new_group(timeout=timedelta(seconds=2 * DEADLINE))
+    dist.irecv(torch.ones(1), (rank + 1) % size, group)
+    dist.destroy_process_group(group)
+    with pytest.raises(RuntimeError, match="aborted"):
+        group.barrier().get_future().wait()
+
+
 def test_a_program_may_fork_and_exit_with_calls_in_flight() -> None:
     """Also shows that the ranks are host ranks whatever the machine's default device is."""
     program = """

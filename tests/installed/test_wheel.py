@@ -93,6 +93,14 @@ def test_preload_wins_unless_nvidias_is_loaded_and_then_says_so(nvidia: Path) ->
         "import ferrule; assert ferrule.preload() == ferrule.preload() == ferrule.library_path()"
     )
     assert "Ferrule 0." in python(twice + WHO_ANSWERS, LD_LIBRARY_PATH=nvidia.parent)
+    # As torch does: NVIDIA's is opened by its path, and a name then binds to the first that has it.
+    bound = f"""
+import ctypes, ferrule
+ours, theirs = ctypes.CDLL(ferrule.preload()), ctypes.CDLL({str(nvidia)!r}, ctypes.RTLD_GLOBAL)
+where = lambda library: ctypes.cast(library.ncclAllReduce, ctypes.c_void_p).value
+assert where(ctypes.CDLL(None)) == where(ours) != where(theirs)
+"""
+    python(bound)
     late = f"import ctypes, ferrule; ctypes.CDLL({str(nvidia)!r}); ferrule.preload()"
     printed = attempt(sys.executable, "-c", late).stdout
     assert f"RuntimeError: NVIDIA's NCCL is already loaded, from {nvidia.resolve()}" in printed

@@ -7,6 +7,7 @@ the milliseconds of a DDP step.
 """
 
 import functools
+import itertools
 import json
 import statistics
 import sys
@@ -21,26 +22,29 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ferrule.torch  # noqa: F401
 
-BATCHES, BATCH_SECONDS = 5, 0.02
+WARM_UP_CALLS, LEAST_CALLS, SECONDS = 3, 9, 0.1
 LAYERS, WIDTH, SAMPLES = 8, 1024, 32
 
 
 def batch(action: Callable[[], object], calls: int) -> float:
-    """The slowest rank's mean seconds for a call."""
+    """The slowest rank's median seconds for a call.
+
+    Where cores are few, some of Gloo's calls lose a time slice to its own threads. A mean would
+    count those against it.
+    """
     dist.barrier()
-    start = time.perf_counter()
+    times = [time.perf_counter()]
     for _ in range(calls):
         action()
-    spent = torch.tensor([time.perf_counter() - start], dtype=torch.float64)
+        times.append(time.perf_counter())
+    median = statistics.median(end - start for start, end in itertools.pairwise(times))
+    spent = torch.tensor([median], dtype=torch.float64)
     dist.all_reduce(spent, dist.ReduceOp.MAX)
-    return float(spent) / calls
+    return float(spent)
 
 
 def measure(action: Callable[[], object]) -> float:
-    calls = 1
-    while batch(action, calls) * calls < BATCH_SECONDS:
-        calls *= 2
-    return statistics.median(batch(action, calls) for _ in range(BATCHES))
+    return batch(action, max(LEAST_CALLS, int(SECONDS / batch(action, WARM_UP_CALLS))))
 
 
 def all_reduce(group: dist.ProcessGroup, size: int) -> float:

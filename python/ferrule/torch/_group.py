@@ -204,6 +204,9 @@ class ProcessGroupFerrule(Member):
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> NoReturn:
         raise NotImplementedError("the ferrule back end cannot receive from any rank: give `src`")
 
+    def monitored_barrier(self, timeout: object = None, wait_all_ranks: bool = False) -> NoReturn:
+        raise NotImplementedError("use barrier(): with the ferrule back end it names late ranks")
+
     # The names by which older versions of torch call.
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single

@@ -1,11 +1,10 @@
 """A process group's life: joining, running plans on its lanes, and leaving."""
 
 import atexit
-import contextlib
 import os
 import threading
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -96,26 +95,27 @@ class Member(dist.ProcessGroup):
             )
         with self._pairs_lock:
             if peer not in self._pairs:
-                # Both ranks make the lower one's way out first.
-                low, high = sorted((self._rank, peer))
-                up, down = self._pair(peer, low, high), self._pair(peer, high, low)
-                self._pairs[peer] = (up, down) if low == self._rank else (down, up)
+                try:
+                    up, down = self._lane.communicator.pairs(peer)
+                except Error as error:
+                    raise self._lane.failure(error) from None
+                outward, inward = (up, down) if self._rank < peer else (down, up)
+                self._pairs[peer] = (
+                    Lane(outward, self._in_sending(self._rank, peer)),
+                    Lane(inward, self._in_sending(peer, self._rank)),
+                )
             return self._pairs[peer]
 
-    def _pair(self, peer: int, sender: int, receiver: int) -> Lane:
-        context = f"in sending from rank {sender} to rank {receiver}"
-        if self._size > 2:
-            context += f" (below, ranks {int(sender > receiver)} and {int(sender < receiver)})"
-        try:
-            return Lane(self._lane.communicator.pair(peer), f"{context}: ")
-        except Error as error:
-            raise self._lane.failure(error) from None
+    def _in_sending(self, sender: int, receiver: int) -> str:
+        """What goes before a pair's error, which numbers the two 0 and 1."""
+        aliases = f" (below, ranks {int(sender > receiver)} and {int(sender < receiver)})"
+        is_renumbered = max(sender, receiver) > 1
+        return f"in sending from rank {sender} to rank {receiver}{aliases * is_renumbered}: "
 
     def shutdown(self) -> None:
         """Finishes the collectives and sends that have been started, and leaves."""
         for lane in [self._lane, *(outward for outward, _ in self._pairs.values())]:
-            with contextlib.suppress(Error):
-                lane.communicator.run([])
+            lane.drain()
         self.abort()
 
     def abort(self) -> None:
@@ -126,6 +126,9 @@ class Member(dist.ProcessGroup):
         for lane in lanes:
             lane.completer.close()
         _OPEN.discard(self)
+
+    def set_timeout(self, timeout: timedelta) -> NoReturn:
+        raise NotImplementedError("a ferrule group keeps the time-out that it was made with")
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalesced = []
@@ -141,7 +144,9 @@ class Member(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [_CPU]
+        # Checkpointing asks whether CPUs are served. But while torch is making the group, it takes
+        # any device to mean that there is a C++ back end to attach its flight recorder to.
+        return [_CPU] if self in dist.distributed_c10d._world.pg_map else []
 
     def _get_backend(self, device: torch.device) -> "Member":
         if device.type != "cpu":

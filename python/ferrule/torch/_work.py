@@ -1,5 +1,6 @@
 """Operations in flight, and the futures of their results."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -20,6 +21,20 @@ class Lane:
         self.communicator = communicator
         self.completer = Completer()
         self._context = context
+        self._last: Task | None = None
+
+    def start(self, plan: Plan) -> Task:
+        try:
+            task = self._last = self.communicator.start(plan.calls, plan)
+        except Error as error:
+            raise self.failure(error) from None
+        return task
+
+    def drain(self) -> None:
+        """Waits for all that has been started. Its failures are for its works to report."""
+        if self._last is not None:
+            with contextlib.suppress(Error):
+                self._last.wait()
 
     def give_up(self, reason: str) -> None:
         """Fails all operations, present and to come."""
@@ -48,23 +63,27 @@ class Completer:
             return self._next.add(job)
         with self._lock:
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="ferrule", daemon=True)
+                self._jobs = queue.SimpleQueue()
+                self._thread = threading.Thread(target=_serve, args=[self._jobs], daemon=True)
                 self._thread.start()
-        self._jobs.put(job)
+            self._jobs.put(job)
 
     def close(self) -> None:
-        """Ends the thread after its jobs. It would abort a process that exits while it is in torch."""
-        if self._thread is not None:
+        """Ends the thread after its jobs. A process that exits while it is in torch would abort."""
+        with self._lock:
+            thread, self._thread = self._thread, None
             self._jobs.put(None)
-            if threading.current_thread() is not self._thread:
-                self._thread.join()
+        if thread is not None and thread is not threading.current_thread():
+            thread.join()
         if self._next is not None:
             self._next.close()
 
-    def _serve(self) -> None:
-        while job := self._jobs.get():
-            job()
-            del job
+
+def _serve(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+    while job := jobs.get():
+        job()
+        # Or its tensors would live until the next one comes.
+        del job
 
 
 class Finished(dist.Work):
@@ -105,10 +124,7 @@ class Started(Finished):
     def __init__(self, lane: Lane, plan: Plan, outputs: list[Tensor], limit: timedelta) -> None:
         super().__init__(outputs)
         self._lane = lane
-        try:
-            self._task: Task = lane.communicator.start(plan.calls, plan)
-        except Error as error:
-            raise lane.failure(error) from None
+        self._task = lane.start(plan)
         self._lock = threading.Lock()
         # Both are given up when the operation is settled.
         self._plan: Plan | None = plan
