@@ -13,6 +13,7 @@ import ferrule
 
 NAME = f"ferrule-{ferrule.__version__}"
 EXAMPLES = "share/doc/ferrule/examples/c"
+IB_PLUGIN = "libnccl-net-ib.so"
 ONE_PROCESS = "".join(f"rank {rank}: sum 10\n" for rank in range(4))
 
 
@@ -117,9 +118,8 @@ def too_new(file: Path) -> list[str]:
     versions = set(re.findall(r"Name: (GLIBC_\S+)", run("readelf", "--version-info", file)))
     needs = [name for name in versions if not re.fullmatch(r"GLIBC_2\.(1?\d|2[0-8])(\.\d+)?", name)]
     libraries = re.findall(r"\(NEEDED\).*\[(.*)\]", run("readelf", "--dynamic", file))
-    needs += [
-        name for name in libraries if not re.match(r"lib(c|m|dl|rt|util|pthread)\.|ld-", name)
-    ]
+    allowed = r"lib(c|m|dl|rt|util|pthread)\.|ld-" + r"|libibverbs\." * (file.name == IB_PLUGIN)
+    needs += [name for name in libraries if not re.match(allowed, name)]
     # A linker leaves a function that the old glibc lacks undefined, and without a version.
     symbols = re.findall(r"GLOBAL +DEFAULT +UND (\S+)", run("readelf", "--dyn-syms", "-W", file))
     return needs + [name for name in symbols if not re.match(r".*@|_?Py", name)]
@@ -130,12 +130,13 @@ def test_it_needs_no_more_than_glibc_2_28(kind: str, tmp_path: Path) -> None:
     if kind == "deb":
         run("ar", "x", package("*.deb"), cwd=tmp_path)
         run("tar", "-xf", "data.tar.gz", cwd=tmp_path)
-    folder = (
-        ferrule.prefix() if kind == "wheel" else unpack(tmp_path) if kind == "tarball" else tmp_path
-    )
-    files = filter(Path.is_file, folder.rglob("*"))
+    elif kind == "tarball":
+        unpack(tmp_path)
+    folder = ferrule.prefix() if kind == "wheel" else tmp_path
+    files = [file for file in folder.rglob("*") if file.is_file() and file.suffix != ".cubin"]
     needs = {file.name: too_new(file) for file in files if file.read_bytes()[:4] == b"\x7fELF"}
-    assert {"ferrule", "libnccl.so.2", "libnccl-net-socket.so"} <= needs.keys()
+    libraries = {file.name for file in (ROOT / "dist/lib").glob("*.so*")}
+    assert needs.keys() >= {"ferrule", "libnccl.so.2", *libraries}
     if "libnccl-net-ib.so" in needs:
         needs["libnccl-net-ib.so"].remove("libibverbs.so.1")
     assert not any(needs.values()), needs

@@ -9,7 +9,7 @@ use std::process::Command;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Build for this machine's glibc, with the maturin on PATH, and install nothing
+    /// Build for this machine's glibc, with the maturin on PATH
     #[arg(long)]
     local: bool,
 }
