@@ -23,7 +23,8 @@ pub struct Interface {
 ///
 /// `NCCL_SOCKET_IFNAME` is a comma list of name prefixes and subnets (`eth,10.1.0.0/16`). A leading
 /// `^` excludes them instead, and `=` makes names exact. Where nothing is named for inclusion,
-/// container bridges are used only if there is nothing else, and loopback only after them.
+/// container bridges are used only if nothing else has an address but a link-local one, and
+/// loopback last.
 ///
 /// `NCCL_SOCKET_FAMILY` is `AF_INET` or `AF_INET6`. Unset, an interface's IPv4 address is preferred.
 pub fn interfaces(host: &Host) -> Result<Vec<Interface>> {
@@ -44,7 +45,7 @@ pub fn usable_addresses(host: &Host) -> Result<Vec<SocketAddr>> {
         ipv6.is_none_or(|ipv6| each.address.is_ipv6() == ipv6) && filter.admits(each)
     });
     all.sort_by_key(|each| (tier(each), address_rank(each)));
-    for each in all.iter().filter(|each| matches!(tier(each), (false, _, false))) {
+    for each in all.iter().filter(|each| matches!(tier(each), (false, false, _))) {
         if !usable.contains(&each.address) {
             usable.push(each.address);
         }
@@ -116,8 +117,8 @@ fn address_rank(interface: &Interface) -> u8 {
 fn tier(interface: &Interface) -> (bool, bool, bool) {
     let local = LOCAL_PREFIXES.iter().any(|prefix| interface.name.starts_with(prefix));
     let loopback = interface.name == "lo" || interface.address.ip().is_loopback();
-    // Every link that is up has a link-local address, configured or not.
-    (loopback, local, address_rank(interface) >= 2)
+    // Every link that is up has a link-local address, configured or not: a bridge's ports too.
+    (loopback, address_rank(interface) >= 2, local)
 }
 
 /// `NCCL_SOCKET_IFNAME`, parsed.
@@ -292,6 +293,7 @@ mod tests {
     #[test]
     fn container_links_and_loopback_are_last_resorts() {
         assert_eq!(pick("lo 127.0.0.1, veth0 10.0.0.1", "", "").unwrap(), "veth0 10.0.0.1");
+        assert_eq!(pick("eth0 fe80::1, br-ex 10.0.0.1", "", "").unwrap(), "br-ex 10.0.0.1");
         assert_eq!(pick("lo ::1, lo 127.0.0.1", "", "").unwrap(), "lo 127.0.0.1");
     }
 
