@@ -232,6 +232,8 @@ CASE(grow_keeps_old_ranks_and_adds_new_ones, .ranks = 4, .each_transport = true)
   OK(ncclCommSplit(comm, rank < 2 ? 0 : NCCL_SPLIT_NOCOLOR, 0, &pair, NULL));
   if (rank == 0) OK(ncclCommGetUniqueId(pair, &id));
   id = share_id(id);
+  /* The others are at the new id's root before this process knows anything of it. */
+  if (rank == 1) usleep(100000);
   if (pair) OK(ncclCommGrow(pair, 4, rank == 0 ? &id : NULL, -1, &grown, NULL));
   else OK(ncclCommGrow(NULL, 4, &id, 5 - rank, &grown, NULL));
   verify_order(grown, rank, (int[]){0, 1, 3, 2}, 4);

@@ -39,6 +39,7 @@ const SYSTEM: &[(&[&str], &str)] = &[
     (&["pkg-config", "--version"], "pkg-config"),
     (&["readelf", "--version"], "binutils"),
     (&["sh", "-c", "PATH=$PATH:/usr/sbin:/sbin tc -V"], "iproute2"),
+    (&["mpirun", "--version"], "openmpi-bin"),
     (&["python3", "-m", "pip", "--version"], "python3-pip"),
 ];
 
