@@ -5,18 +5,20 @@ use anyhow::{Result, ensure};
 use clap::value_parser;
 use ferrule_base::{Collective, DataType, OpKind};
 use std::iter::successors;
+use std::path::PathBuf;
 
 /// The checks' inputs stay within the range of 8-bit floats up to here.
 pub(super) const MAX_RANKS: u32 = 1024;
 const MAX_SIZES: usize = 100_000;
 
-/// Time collectives on this machine, and check their results
+/// Time collectives, on this machine or under mpirun, srun or torchrun, and check their results
 #[derive(clap::Args)]
 #[command(
     args_override_self = true,
     after_help = "Examples:
   ferrule bench -b 8 -e 128M -f 2 --ranks 4
-  ferrule bench --collective all_gather,reduce_scatter -d bfloat16 -b 1M -e 1M --json"
+  ferrule bench --collective all_gather,reduce_scatter -d bfloat16 -b 1M -e 1M --json
+  srun --nodes 16 --ntasks-per-node 8 ferrule bench --pairs"
 )]
 pub(crate) struct Args {
     /// all_reduce, all_gather, reduce_scatter, broadcast, reduce, alltoall, gather, scatter,
@@ -24,7 +26,8 @@ pub(crate) struct Args {
     #[arg(long, value_name = "NAME", default_value = "all_reduce")]
     #[arg(value_parser = |text: &str| choose(text, &case::COLLECTIVES, case::collective_name))]
     collective: Chosen<Collective>,
-    /// Processes to start [default: one for each GPU, else for each core; at least 2]
+    /// Processes to start [default: one for each GPU, else for each core; at least 2; under a
+    /// launcher, one for each of its own]
     #[arg(short = 'g', long, alias = "ngpus", value_name = "N")]
     #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MAX_RANKS)))]
     pub(super) ranks: Option<u32>,
@@ -69,6 +72,18 @@ pub(crate) struct Args {
     /// Leave the ranks free to run on any core
     #[arg(long)]
     pub(super) no_pin: bool,
+    /// Plot the sweep into this file
+    #[arg(long, value_name = "OUT.svg", conflicts_with_all = ["pairs", "startup"])]
+    pub(super) svg: Option<PathBuf>,
+    /// Time the links between hosts instead, at the size of -e [default: 16M], and name the slow ones
+    #[arg(long, conflicts_with = "startup")]
+    pub(super) pairs: bool,
+    /// Time init and split instead, in -n sets of fresh processes [default: 9, of 8 and of 64 ranks]
+    #[arg(long)]
+    pub(super) startup: bool,
+    /// Run on this machine alone, even where a launcher's variables are set
+    #[arg(long)]
+    pub(super) local: bool,
     /// Print JSON
     #[arg(long)]
     pub(super) json: bool,
@@ -108,6 +123,11 @@ impl Args {
         Ok(sizes)
     }
 
+    /// The bytes that each rank sends at a time in `--pairs`.
+    pub(super) fn pair_size(&self) -> usize {
+        self.maxbytes.unwrap_or(16 << 20).max(8)
+    }
+
     /// Every row, in the order of printing.
     pub(super) fn cases(&self, ranks: u32) -> Result<impl Iterator<Item = Case>> {
         let roots = match self.root {
@@ -118,6 +138,11 @@ impl Args {
                 root..root + 1
             }
         };
+        let is_tiny = |data: &DataType| matches!(data, DataType::Float8E4M3 | DataType::Float8E5M2);
+        ensure!(
+            ranks <= MAX_RANKS || self.checks == 0 || !self.datatype.0.iter().any(is_tiny),
+            "8-bit floats can be checked on at most {MAX_RANKS} ranks: add -c 0"
+        );
         let mut sweeps = Vec::new();
         for &collective in &self.collective.0 {
             let ops = if collective.reduces() { &self.op.0[..] } else { &[OpKind::Sum] };

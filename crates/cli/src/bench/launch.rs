@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::io::BufReader;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
@@ -17,21 +18,22 @@ use std::{env, thread};
 /// How long a rank's complaint about a peer waits for that peer's own story.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// A rank's number, with its answer; `None` if its process has ended.
+/// A rank's place among these, with its answer; `None` if its process has ended.
 type Event = (usize, Option<Answer<Value>>);
 
 /// Dropping it kills those that still run.
 pub(super) struct Ranks {
+    first: usize,
     children: Vec<(Child, Arc<UnixStream>)>,
     events: mpsc::Receiver<Event>,
 }
 
 impl Ranks {
     /// Call it on the main thread: the children die with the thread that started them.
-    pub(super) fn start(size: u32) -> Result<Self> {
+    pub(super) fn start(numbers: Range<u32>) -> Result<Self> {
         let (sender, events) = mpsc::channel();
-        let mut ranks = Self { children: Vec::new(), events };
-        for rank in 0..size {
+        let mut ranks = Self { first: numbers.start as usize, children: Vec::new(), events };
+        for rank in numbers {
             ranks.add(sender.clone()).context(Failed(format!("cannot start rank {rank}")))?;
         }
         Ok(ranks)
@@ -41,6 +43,8 @@ impl Ranks {
         let (rank, (ours, theirs)) = (self.children.len(), UnixStream::pair()?);
         let mut command = Command::new(env::current_exe()?);
         command.args(["bench", "--as-rank"]).stdin(OwnedFd::from(theirs));
+        // Calls are timed to their end, and their buffers reused.
+        command.env("NCCL_COMM_BLOCKING", "1");
         let socket = Arc::new(ours);
         self.children.push((command.spawn()?, socket.clone()));
         thread::Builder::new().spawn(move || {
@@ -58,7 +62,7 @@ impl Ranks {
         &mut self,
         order: impl Fn(u32) -> O,
     ) -> Result<Vec<A>> {
-        for ((_, socket), rank) in self.children.iter().zip(0..) {
+        for ((_, socket), rank) in self.children.iter().zip(self.first as u32..) {
             // A rank that has gone is reported by its event.
             let _ = wire::send(socket, &order(rank));
         }
@@ -81,13 +85,13 @@ impl Ranks {
                 Err(_) => break,
             }
         }
+        let (child, rank) = (&mut self.children[rank].0, self.first + rank);
         match failure {
             Some(Failure { message, is_bad_input: true, .. }) => anyhow!("rank {rank}: {message}"),
             Some(Failure { message, .. }) => {
                 Failed(format!("rank {rank} failed: {message}")).into()
             }
             None => {
-                let child = &mut self.children[rank].0;
                 let how = child.wait().map_or_else(|e| e.to_string(), |status| status.to_string());
                 Failed(format!("rank {rank} (pid {}) died: {how}", child.id())).into()
             }
@@ -99,7 +103,7 @@ impl Ranks {
         for (_, socket) in &self.children {
             let _ = socket.shutdown(std::net::Shutdown::Write);
         }
-        for (rank, (child, _)) in self.children.iter_mut().enumerate() {
+        for (rank, (child, _)) in (self.first..).zip(&mut self.children) {
             let status = child.wait()?;
             ensure!(status.success(), Failed(format!("rank {rank} failed as it left: {status}")));
         }

@@ -1,30 +1,32 @@
 //! `ferrule bench`: times and checks collectives, with nccl-tests' flags and columns.
 //!
-//! This process is no rank. It starts one child for each, hands all of them one case at a time, and
-//! adds up their answers, so no verdict passes through the library that is being checked.
+//! This process is no rank. It starts one child for each, hands all of them one order at a time, and
+//! adds up their answers, so no verdict passes through the communicator that is being checked.
 
 mod args;
+mod bound;
 mod case;
+mod chart;
+mod crew;
 mod launch;
 mod memory;
+mod output;
+mod pairs;
 mod pattern;
 mod placement;
 mod report;
+mod startup;
+mod sweep;
 mod wire;
 mod worker;
 
 pub(crate) use args::{Args, size};
 
 use anyhow::{Context, Result, ensure};
-use case::Case;
-use launch::Ranks;
+use crew::{Crew, Team};
+use output::Output;
 use placement::Placement;
-use report::{Outcome, Report, Row};
-use wire::{Measurement, Ready, Setup, Trial};
-
-/// Calls timed for each row unless `-n` is given, and the seconds that short calls are repeated for.
-const CALLS: u32 = 20;
-const SHORTEST_TIMING: f64 = 0.005;
+use wire::{Joined, Order, Ready, Setup};
 
 /// A run that went wrong although its input was good.
 #[derive(Debug)]
@@ -42,56 +44,66 @@ pub(crate) fn run(args: Args) -> Result<()> {
     if args.as_rank {
         return worker::serve();
     }
-    let mut report = Report::new(args.json).context("cannot use standard output")?;
-    let placement = Placement::new(&ferrule::raw::load_settings()?, args.ranks)?;
-    let size = placement.ranks;
-    let (cases, capacity) = (args.cases(size)?, args.sizes(size)?.last().copied().unwrap_or(0));
-    ensure_room(capacity, if placement.gpus.is_empty() { size } else { 0 })?;
-
-    let id = ferrule::UniqueId::new()?.to_bytes();
-    let mut ranks = Ranks::start(size)?;
-    let ready: Vec<Ready> = ranks.ask(|rank| Setup {
-        parent: std::process::id(),
-        id: id.to_vec(),
-        rank,
-        size,
-        gpu: placement.gpu(rank),
-        cpus: if args.no_pin { Vec::new() } else { placement.cpus(rank) },
-        capacity,
-        mem_alloc: args.mem_alloc,
-    })?;
-    report.open(&args, ready)?;
-
-    for (case, seed) in cases.zip(0..) {
-        let mut measure = |in_place| measure(&mut ranks, &args, case, in_place, seed);
-        report.add(Row::new(case, size, measure(false)?, measure(true)?))?;
+    let mut output = Output::new(args.json).context("cannot use standard output")?;
+    let team = Team::join(args.local)?;
+    if team.number() > 0 {
+        output = Output::silent();
     }
-    let wrong = report.close()?;
-    ranks.finish()?;
-    ensure!(wrong == 0, Failed(format!("{wrong} elements were wrong")));
-    Ok(())
+    match args {
+        Args { startup: true, .. } => startup::run(&args, &team, output),
+        Args { pairs: true, .. } => pairs::run(&args, &team, output),
+        _ => sweep::run(&args, &team, output),
+    }
 }
 
-fn measure(
-    ranks: &mut Ranks,
-    args: &Args,
-    case: Case,
-    in_place: bool,
-    seed: u64,
-) -> Result<Outcome> {
-    let mut run = |calls, checks| -> Result<Outcome> {
-        let seed = 2 * seed + u64::from(in_place);
-        let trial = Trial { case, in_place, warmups: args.warmups, calls, checks, seed };
-        let answers: Vec<Measurement> = ranks.ask(|_| trial)?;
-        Ok(Outcome::new(&trial, &answers))
-    };
-    let checks = if case.is_checkable(in_place) { args.checks } else { 0 };
-    let first = run(args.calls.unwrap_or(CALLS), checks)?;
-    let wanted = (SHORTEST_TIMING / first.seconds).min(10_000.0) as u32;
-    if args.calls.is_some() || wanted < 2 * CALLS {
-        return Ok(first);
+/// Ranks that have their buffers and have joined one communicator.
+struct Session<'a> {
+    crew: Crew<'a>,
+    ranks: Vec<Ready>,
+    joined: Vec<Joined>,
+    /// What making the unique id took.
+    id_seconds: f64,
+}
+
+impl<'a> Session<'a> {
+    /// Each rank gets two buffers of `capacity` bytes.
+    fn start(args: &Args, team: &'a Team, placement: &Placement, capacity: usize) -> Result<Self> {
+        ensure_room(capacity, if placement.gpus.is_empty() { placement.on_this_host } else { 0 })?;
+        let mut crew = Crew::start(team, placement.ours.clone())?;
+        let ranks = crew.ask(|rank| {
+            Order::Prepare(Setup {
+                parent: std::process::id(),
+                rank,
+                size: placement.size,
+                gpu: placement.gpu(rank),
+                cpus: if args.no_pin { Vec::new() } else { placement.cpus(rank) },
+                capacity,
+                mem_alloc: args.mem_alloc,
+            })
+        })?;
+        let made: Vec<Option<(Vec<u8>, f64)>> = crew.ask(|_| Order::MakeId)?;
+        let (id, id_seconds) = made.into_iter().flatten().next().context("rank 0 made no id")?;
+        let joined = crew.ask(|_| Order::Join(id.clone()))?;
+        Ok(Self { crew, ranks, joined, id_seconds })
     }
-    Ok(Outcome { wrong: first.wrong, ..run(wanted, 0)? })
+
+    /// The ranks of each host, in order of appearance.
+    fn hosts(&self) -> Vec<Vec<u32>> {
+        let (mut places, mut hosts) = (std::collections::HashMap::new(), Vec::new());
+        for (joined, rank) in self.joined.iter().zip(0..) {
+            let place = *places.entry(joined.host).or_insert(hosts.len());
+            hosts.resize(hosts.len().max(place + 1), Vec::new());
+            hosts[place].push(rank);
+        }
+        hosts
+    }
+}
+
+/// The middle one, or the higher of the two.
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(0.0)
 }
 
 /// Host memory is overcommitted: asking for too much gets some process killed, not an error.

@@ -1,15 +1,22 @@
 //! Which GPU and which CPUs each rank gets.
 
 use super::args::MAX_RANKS;
+use super::crew::Team;
 use anyhow::{Result, ensure};
 use ferrule_base::settings::{DeviceKind, Settings};
 use ferrule_cuda::Driver;
 use ferrule_topo::HostCpu;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 
 pub(super) struct Placement {
-    pub ranks: u32,
+    /// The number of all ranks, and those that this process starts.
+    pub size: u32,
+    pub ours: Range<u32>,
+    /// The number of ranks on this host, and how many of them come before ours.
+    pub on_this_host: u32,
+    before_ours: u32,
     /// The CPUs near each GPU. Empty for host ranks.
     pub gpus: Vec<Vec<usize>>,
     /// The hardware threads that we may use, by core.
@@ -17,7 +24,9 @@ pub(super) struct Placement {
 }
 
 impl Placement {
-    pub(super) fn new(settings: &Settings, ranks: Option<u32>) -> Result<Self> {
+    /// For so many `ranks` from each of the team's processes.
+    pub(super) fn new(team: &Team, ranks: Option<u32>) -> Result<Self> {
+        let settings = ferrule::raw::load_settings()?;
         let cpu = HostCpu::probe();
         let mut cores = BTreeMap::<_, Vec<_>>::new();
         for number in cpu.allowed.iter().map(|&number| number as usize) {
@@ -41,19 +50,34 @@ impl Placement {
             "FERRULE_DEVICE=cuda, but there is no NVIDIA driver or device"
         );
         let natural = if gpus.is_empty() { cores.len().min(cpu.cores()) } else { gpus.len() };
-        let ranks = ranks.unwrap_or((natural as u32).clamp(2, MAX_RANKS));
-        Ok(Self { ranks, gpus, cores: cores.into_values().collect() })
+        let natural = if team.is_launched() { 1 } else { (natural as u32).clamp(2, MAX_RANKS) };
+        let (count, host) = (ranks.unwrap_or(natural), host_name(&settings));
+        let all = team.pool((host.clone(), count))?;
+        let earlier = &all[..team.number()];
+        let sum = |processes: &[(String, u32)], is_anywhere: bool| -> u32 {
+            processes.iter().filter(|each| is_anywhere || each.0 == host).map(|each| each.1).sum()
+        };
+        Ok(Self {
+            size: sum(&all, true),
+            ours: sum(earlier, true)..sum(earlier, true) + count,
+            on_this_host: sum(&all, false),
+            before_ours: sum(earlier, false),
+            gpus,
+            // A launcher binds its processes to cores as it has been told to.
+            cores: cores.into_values().filter(|_| !team.is_launched()).collect(),
+        })
     }
 
     /// Where ranks outnumber GPUs, neighbours share one.
     pub(super) fn gpu(&self, rank: u32) -> Option<u32> {
         let gpus = self.gpus.len() as u32;
-        (gpus > 0).then(|| rank * gpus.min(self.ranks) / self.ranks)
+        let place = rank - self.ours.start + self.before_ours;
+        (gpus > 0).then(|| place * gpus.min(self.on_this_host) / self.on_this_host)
     }
 
     /// Those near its GPU; else a core, or a hardware thread, if each rank can have its own.
     pub(super) fn cpus(&self, rank: u32) -> Vec<usize> {
-        let (index, ranks, threads) = (rank as usize, self.ranks as usize, self.cores.concat());
+        let (index, ranks, threads) = (rank as usize, self.size as usize, self.cores.concat());
         match self.gpu(rank) {
             Some(gpu) => self.gpus[gpu as usize].clone(),
             None if ranks <= self.cores.len() => self.cores[index].clone(),
@@ -61,6 +85,11 @@ impl Placement {
             None => Vec::new(),
         }
     }
+}
+
+/// This host's name, as the library's messages give it.
+pub(super) fn host_name(settings: &Settings) -> String {
+    settings.host_id.clone().unwrap_or_else(ferrule_base::log::host_name)
 }
 
 /// The numbers in a file that reads as `0-3,8`; none if it cannot be read.
@@ -87,10 +116,21 @@ pub(super) fn pin(cpus: &[usize]) -> bool {
 mod tests {
     use super::*;
 
+    fn alone(size: u32) -> Placement {
+        Placement {
+            size,
+            ours: 0..size,
+            on_this_host: size,
+            before_ours: 0,
+            gpus: vec![],
+            cores: vec![],
+        }
+    }
+
     #[test]
     fn ranks_get_cores_then_threads_then_no_pinning() {
         let cpus = |ranks| {
-            let placement = Placement { ranks, gpus: vec![], cores: vec![vec![0, 2], vec![1, 3]] };
+            let placement = Placement { cores: vec![vec![0, 2], vec![1, 3]], ..alone(ranks) };
             (0..ranks).map(|rank| placement.cpus(rank)).collect::<Vec<_>>()
         };
         assert_eq!(cpus(2), [[0, 2], [1, 3]]);
@@ -101,10 +141,18 @@ mod tests {
     #[test]
     fn ranks_spread_over_the_gpus() {
         let gpus = |ranks| {
-            let placement = Placement { ranks, gpus: vec![vec![]; 3], cores: vec![] };
+            let placement = Placement { gpus: vec![vec![]; 3], ..alone(ranks) };
             (0..ranks).filter_map(|rank| placement.gpu(rank)).collect::<Vec<_>>()
         };
         assert_eq!(gpus(2), [0, 1]);
         assert_eq!(gpus(6), [0, 0, 1, 1, 2, 2]);
+        let launched = Placement {
+            ours: 13..14,
+            on_this_host: 8,
+            before_ours: 5,
+            gpus: vec![vec![]; 8],
+            ..alone(16)
+        };
+        assert_eq!(launched.gpu(13), Some(5));
     }
 }

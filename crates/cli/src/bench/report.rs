@@ -1,12 +1,12 @@
 //! The table, laid out as nccl-tests' is, or its JSON.
 
 use super::Args;
+use super::bound::Share;
 use super::case::{self, Case};
+use super::output::Output;
 use super::wire::{Measurement, Ready, Trial};
 use serde::Serialize;
-use std::fs::File;
-use std::io::{self, LineWriter, Write};
-use std::os::fd::AsFd;
+use std::io::{self, Write};
 
 /// All ranks' measurements of one trial.
 pub(super) struct Outcome {
@@ -32,27 +32,39 @@ impl Outcome {
 #[derive(Serialize)]
 pub(super) struct Row {
     collective: &'static str,
-    size: usize,
+    pub size: usize,
     count: usize,
     r#type: &'static str,
     redop: Option<&'static str>,
     root: Option<u32>,
-    out_of_place: Figures,
+    pub out_of_place: Figures,
     in_place: Figures,
     #[serde(skip)]
     gpu_bytes: u64,
 }
 
 #[derive(Clone, Copy, Serialize)]
-struct Figures {
-    time_us: f64,
+pub(super) struct Figures {
+    pub time_us: f64,
     algbw: f64,
-    busbw: f64,
+    pub busbw: f64,
     wrong: Option<u64>,
     iters: u32,
 }
 
 impl Row {
+    /// What it shares with the other rows of its sweep.
+    pub(super) fn name(&self) -> String {
+        let root = self.root.map(|root| format!("root {root}"));
+        let words = [Some(self.collective), Some(self.r#type), self.redop, root.as_deref()];
+        Vec::from_iter(words.into_iter().flatten()).join(", ")
+    }
+
+    /// Of one call out of place.
+    pub(super) fn seconds(&self) -> f64 {
+        self.out_of_place.time_us / 1e6
+    }
+
     pub(super) fn new(case: Case, ranks: u32, out_of_place: Outcome, in_place: Outcome) -> Self {
         let (collective, size) = (case.collective, case.size(ranks));
         let figures = |&Outcome { seconds, calls, wrong, .. }: &Outcome| {
@@ -75,44 +87,36 @@ impl Row {
 }
 
 #[derive(Default, Serialize)]
-struct Summary {
-    version: &'static str,
-    device: &'static str,
+pub(super) struct Summary {
+    pub version: &'static str,
+    pub device: &'static str,
     mem_alloc: bool,
-    ranks: Vec<Ready>,
-    results: Vec<Row>,
+    pub hosts: usize,
+    pub ranks: Vec<Ready>,
+    pub results: Vec<Row>,
+    bounds: Vec<Share>,
     /// The most that any rank's communicator held.
     gpu_bytes: u64,
-    wrong: Option<u64>,
+    pub wrong: Option<u64>,
     avg_busbw: f64,
 }
 
 pub(super) struct Report {
-    table: Box<dyn Write>,
-    json: Option<File>,
+    pub output: Output,
     summary: Summary,
 }
 
 impl Report {
-    /// With `json`, standard output is kept for it, and what the library logs goes to standard error.
-    pub(super) fn new(json: bool) -> io::Result<Self> {
-        let (out, summary) =
-            (io::stdout().as_fd().try_clone_to_owned()?.into(), Summary::default());
-        if !json {
-            return Ok(Self { table: Box::new(LineWriter::new(out)), json: None, summary });
-        }
-        // SAFETY: both descriptors are open, and stay so.
-        if unsafe { libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        Ok(Self { table: Box::new(io::sink()), json: Some(out), summary })
-    }
-
-    pub(super) fn open(&mut self, args: &Args, ranks: Vec<Ready>) -> io::Result<()> {
+    pub(super) fn open(
+        mut output: Output,
+        args: &Args,
+        ranks: &[Ready],
+        hosts: usize,
+    ) -> io::Result<Self> {
         let (version, mem_alloc) = (ferrule::VERSION, args.mem_alloc);
         let device = if ranks[0].gpu.is_some() { "cuda" } else { "host" };
         writeln!(
-            self.table,
+            output,
             "# Ferrule {version}  ranks: {} ({device})  buffers: {}  warmup iters: {}  iters: {}  \
              validation: {}\n#\n# Using devices",
             ranks.len(),
@@ -121,7 +125,7 @@ impl Report {
             or(args.calls, "auto"),
             args.checks,
         )?;
-        for Ready { rank, pid, cpus, gpu } in &ranks {
+        for Ready { rank, host, pid, cpus, gpu } in ranks {
             let place = match gpu {
                 Some(gpu) => format!("device {} [{}] {}", gpu.device, gpu.busid, gpu.name),
                 None if cpus.is_empty() => "any CPU".into(),
@@ -129,16 +133,31 @@ impl Report {
                     format!("CPU {}", Vec::from_iter(cpus.iter().map(usize::to_string)).join(","))
                 }
             };
-            writeln!(self.table, "#  Rank {rank:2} Pid {pid:7} on {place}")?;
+            writeln!(output, "#  Rank {rank:2} Pid {pid:7} on {host} {place}")?;
         }
-        self.summary = Summary { version, device, mem_alloc, ranks, ..Summary::default() };
-        Ok(())
+        let summary = Summary {
+            version,
+            device,
+            mem_alloc,
+            hosts,
+            ranks: ranks.into(),
+            ..Summary::default()
+        };
+        Ok(Self { output, summary })
+    }
+
+    pub(super) fn shares(&self) -> impl Iterator<Item = &Share> {
+        self.summary.bounds.iter()
+    }
+
+    pub(super) fn add_share(&mut self, share: Option<Share>) {
+        self.summary.bounds.extend(share);
     }
 
     pub(super) fn add(&mut self, row: Row) -> io::Result<()> {
         if self.summary.results.last().is_none_or(|last| last.collective != row.collective) {
             let (name, apart, together) = (row.collective, "out-of-place", "in-place");
-            writeln!(self.table, "#\n# {name:<52}{apart:^36}{together:>22}")?;
+            writeln!(self.output, "#\n# {name:<52}{apart:^36}{together:>22}")?;
             let names = ["time", "algbw", "busbw", "#wrong"];
             self.line('#', ["size", "count", "type", "redop", "root"], [names; 2])?;
             self.line(
@@ -170,12 +189,12 @@ impl Report {
         for [time, algbw, busbw, wrong] in figures {
             line += &format!(" {time:>9} {algbw:>8} {busbw:>8} {wrong:>7}");
         }
-        writeln!(self.table, "{}", line.trim_end())
+        writeln!(self.output, "{}", line.trim_end())
     }
 
-    /// Prints the end, and gives the number of wrong elements.
-    pub(super) fn close(self) -> io::Result<u64> {
-        let Self { mut table, json, mut summary } = self;
+    /// Prints the end.
+    pub(super) fn close(self) -> io::Result<Summary> {
+        let Self { output: mut table, mut summary } = self;
         let rows = summary.results.iter();
         let figures = rows.clone().flat_map(|row| [row.out_of_place, row.in_place]);
         let busbw: f64 = figures.clone().map(|figures| figures.busbw).sum();
@@ -190,15 +209,16 @@ impl Report {
         };
         writeln!(table, "# Out of bounds values : {verdict}")?;
         writeln!(table, "# Avg bus bandwidth    : {:.4}", summary.avg_busbw)?;
+        for share in &summary.bounds {
+            writeln!(table, "# Share of the bound   : {share}")?;
+        }
         if summary.device == "cuda" {
             let mebibytes = summary.gpu_bytes as f64 / f64::from(1 << 20);
             writeln!(table, "# GPU memory held      : {mebibytes:.1} MiB a rank")?;
         }
         writeln!(table, "#")?;
-        if let Some(mut json) = json {
-            writeln!(json, "{}", serde_json::to_string_pretty(&summary)?)?;
-        }
-        Ok(summary.wrong.unwrap_or(0))
+        table.json(&summary)?;
+        Ok(summary)
     }
 }
 

@@ -7,12 +7,27 @@ use std::io::{self, BufRead};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
-/// The first order, answered by [`Ready`].
+/// The first three come once each, and in this order.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Order {
+    /// Answered by [`Ready`].
+    Prepare(Setup),
+    /// Rank 0 answers with a unique id and the seconds that it took; the others with nothing.
+    MakeId,
+    /// Answered by [`Joined`]. The id holds a secret, which a command line would show to everyone.
+    Join(Vec<u8>),
+    /// Answered by a [`Measurement`].
+    Measure(Trial),
+    /// Copy so many bytes from one buffer to the other. This and the rest are answered in seconds.
+    Copy(usize),
+    Pass(Errand),
+    /// Split into the even and the odd ranks.
+    Split,
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Setup {
     pub parent: u32,
-    /// The unique id. It holds a secret, which a command line would show to everyone.
-    pub id: Vec<u8>,
     pub rank: u32,
     pub size: u32,
     pub gpu: Option<u32>,
@@ -23,23 +38,43 @@ pub(super) struct Setup {
     pub mem_alloc: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Ready {
     pub rank: u32,
+    pub host: String,
     pub pid: u32,
     /// Those that it is pinned to.
     pub cpus: Vec<usize>,
     pub gpu: Option<Gpu>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Gpu {
     pub device: u32,
     pub busid: String,
     pub name: String,
 }
 
-/// Each later order, answered by a [`Measurement`].
+#[derive(Serialize, Deserialize)]
+pub(super) struct Joined {
+    /// What init took.
+    pub seconds: f64,
+    /// Equal for ranks on one host.
+    pub host: u64,
+    /// The stated speed of the host's network devices together, if there is another host.
+    pub network_megabits: u64,
+    pub ring_bandwidth: Option<f64>,
+}
+
+/// So many times, a send and a receive at once, or only one of them, or neither.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Errand {
+    pub to: Option<u32>,
+    pub from: Option<u32>,
+    pub bytes: usize,
+    pub calls: u32,
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Trial {
     pub case: Case,

@@ -3,8 +3,8 @@
 use super::memory::{Gpu, Memory, PIECE_BYTES};
 use super::pattern::{PERIOD, Pattern};
 use super::placement;
-use super::wire::{self, Answer, Failure, Measurement, Ready, Setup, Trial};
-use anyhow::{Context, Result, anyhow};
+use super::wire::{self, Answer, Errand, Failure, Joined, Measurement, Order, Ready, Setup, Trial};
+use anyhow::{Context, Result, anyhow, bail};
 use ferrule::raw::{self, Collective, Handle, Kind, Request, Scalar, Status};
 use ferrule::{Communicator, Config, DataType, Device, ErrorKind, UniqueId};
 use ferrule_cuda::{Driver, Event};
@@ -23,14 +23,29 @@ pub(super) fn serve() -> Result<()> {
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut orders = BufReader::new(&socket);
-    let setup = wire::receive::<Setup>(&mut orders).context("--as-rank is for the launcher")?;
+    let mut next = || wire::receive::<Order>(&mut orders).context("--as-rank is for the launcher");
+    let Some(Order::Prepare(setup)) = next()? else { return Ok(()) };
     // The launcher may have died before we asked to die with it.
-    let Some(setup) = setup.filter(|setup| setup.parent == parent_id()) else { return Ok(()) };
-
-    let (worker, ready) = Worker::new(setup).unwrap_or_else(|error| fail(&socket, error));
+    if setup.parent != parent_id() {
+        return Ok(());
+    }
+    let (rank, ready) = Rank::new(setup).unwrap_or_else(|error| fail(&socket, error));
     answer(&socket, Ok(ready));
-    while let Some(trial) = wire::receive(&mut orders)? {
-        answer(&socket, worker.measure(&trial));
+    let Some(Order::MakeId) = next()? else { return Ok(()) };
+    answer(&socket, (rank.rank == 0).then(|| rank.make_id()).transpose());
+    let Some(Order::Join(id)) = next()? else { return Ok(()) };
+    let (worker, joined) = Worker::join(rank, id).unwrap_or_else(|error| fail(&socket, error));
+    answer(&socket, Ok(joined));
+    while let Some(order) = next()? {
+        match order {
+            Order::Measure(trial) => answer(&socket, worker.measure(&trial)),
+            Order::Copy(bytes) => answer(&socket, worker.copy(bytes)),
+            Order::Pass(errand) => answer(&socket, worker.pass(errand)),
+            Order::Split => answer(&socket, worker.split()),
+            Order::Prepare(_) | Order::MakeId | Order::Join(_) => {
+                bail!("an order came out of turn")
+            }
+        }
     }
     Ok(())
 }
@@ -54,12 +69,22 @@ fn fail(socket: &UnixStream, error: anyhow::Error) -> ! {
     std::process::exit(1)
 }
 
+/// A rank that has yet to join.
+struct Rank {
+    rank: u32,
+    size: u32,
+    config: Config,
+    gpu: Option<Rc<Gpu>>,
+    /// The input, the output, and the barrier's byte.
+    buffers: [Memory; 3],
+}
+
 struct Worker {
     rank: u32,
     size: u32,
     handle: Handle,
     /// Before the buffers, so that it is destroyed first.
-    _communicator: Communicator,
+    world: Communicator,
     gpu: Option<Rc<Gpu>>,
     input: Memory,
     /// Also the one buffer of calls in place.
@@ -70,15 +95,17 @@ struct Worker {
 /// A buffer, and where a call's first block lies in it.
 type Place<'a> = (&'a Memory, usize);
 
-impl Worker {
+impl Rank {
     fn new(setup: Setup) -> Result<(Self, Ready)> {
         let Setup { rank, size, capacity, cpus, .. } = setup;
         // First, so that memory is taken from the nearest node.
         let cpus = if placement::pin(&cpus) { cpus } else { Vec::new() };
-        let mut ready = Ready { rank, pid: std::process::id(), cpus, gpu: None };
+        let settings = raw::load_settings()?;
+        let host = placement::host_name(&settings);
+        let mut ready = Ready { rank, host, pid: std::process::id(), cpus, gpu: None };
         let mut gpu = None;
         if let Some(ordinal) = setup.gpu {
-            let path = raw::load_settings()?.cuda_driver;
+            let path = settings.cuda_driver;
             let driver = Driver::load(path.as_deref().map(Path::new))?.context("found no GPU")?;
             let device = driver.device(ordinal)?;
             let (context, about) = (device.primary_context()?, device.properties()?);
@@ -88,17 +115,82 @@ impl Worker {
         }
 
         let config = Config::default().device(setup.gpu.map_or(Device::Host, Device::Cuda));
-        // Calls are timed to their end, and their buffers reused.
-        let config = config.setting("NCCL_COMM_BLOCKING", "1");
         let allocate = || match setup.mem_alloc {
             true => Memory::from_library(capacity, &config, gpu.clone()),
             false => Memory::new(capacity, gpu.clone()),
         };
-        let (input, output, barrier) = (allocate()?, allocate()?, Memory::new(1, gpu.clone())?);
-        let id = setup.id.try_into().map_err(|_| anyhow!("the unique id is cut short"))?;
+        let buffers = [allocate()?, allocate()?, Memory::new(1, gpu.clone())?];
+        Ok((Self { rank, size, config, gpu, buffers }, ready))
+    }
+
+    /// Its ranks meet at this process, whatever `NCCL_COMM_ID` says.
+    fn make_id(&self) -> Result<(Vec<u8>, f64)> {
+        let start = Instant::now();
+        let id = self.config.clone().setting("NCCL_COMM_ID", "").unique_id()?;
+        Ok((id.to_bytes().into(), start.elapsed().as_secs_f64()))
+    }
+}
+
+impl Worker {
+    fn join(rank: Rank, id: Vec<u8>) -> Result<(Self, Joined)> {
+        let Rank { rank, size, config, gpu, buffers: [input, output, barrier] } = rank;
+        let id = id.try_into().map_err(|_| anyhow!("the unique id is cut short"))?;
+        let start = Instant::now();
         let world = Communicator::with_config(&UniqueId::from_bytes(&id)?, rank, size, &config)?;
-        let handle = world.as_raw();
-        Ok((Self { rank, size, handle, _communicator: world, gpu, input, output, barrier }, ready))
+        let (seconds, handle) = (start.elapsed().as_secs_f64(), world.as_raw());
+        let raw::Hardware { host, network_megabits, ring_bandwidth, .. } = handle.hardware()?;
+        let joined = Joined { seconds, host, network_megabits, ring_bandwidth };
+        Ok((Self { rank, size, handle, world, gpu, input, output, barrier }, joined))
+    }
+
+    /// The seconds of one copy, at best, while the other ranks make theirs. Only host ranks do it.
+    fn copy(&self, bytes: usize) -> Result<f64> {
+        let (from, to) = (self.input.at(0, bytes), self.output.at(0, bytes));
+        let copies = ((8 << 20) / bytes.max(1)).clamp(1, 1000) as u32;
+        let mut best = f64::INFINITY;
+        for _ in 0..4 {
+            self.barrier()?;
+            let start = Instant::now();
+            for _ in 0..copies {
+                // SAFETY: `Memory::at` has checked both, and they are apart.
+                unsafe { std::hint::black_box(to).copy_from_nonoverlapping(from, bytes) };
+            }
+            best = best.min(start.elapsed().as_secs_f64() / f64::from(copies));
+        }
+        self.barrier().map(|()| best)
+    }
+
+    fn pass(&self, Errand { to, from, bytes, calls }: Errand) -> Result<f64> {
+        let (input, output) = (self.input.at(0, bytes), self.output.at(0, bytes));
+        let request = |(kind, peer): (Kind, Option<u32>)| {
+            let mut request = Request::new(kind, input, output, bytes, DataType::Uint8);
+            request.peer = peer?.into();
+            Some(self.on_stream(request))
+        };
+        let requests = Vec::from_iter(
+            [(Kind::Send, to), (Kind::Receive, from)].into_iter().filter_map(request),
+        );
+        // Making the connections is no part of the time.
+        let greetings = Vec::from_iter(requests.iter().cloned().map(|mut request| {
+            request.count = 1;
+            request
+        }));
+        self.call(&greetings)?;
+        self.barrier()?;
+        let time = self.time(|| (0..calls).try_for_each(|_| self.call(&requests)))?;
+        self.barrier().map(|()| time.as_secs_f64())
+    }
+
+    fn split(&self) -> Result<f64> {
+        self.barrier()?;
+        self.barrier()?;
+        let start = Instant::now();
+        let half = self.world.split(Some(self.rank % 2), 0)?;
+        let seconds = start.elapsed().as_secs_f64();
+        // Ending the half must not take a core from a rank that is still being timed.
+        self.barrier()?;
+        drop(half);
+        Ok(seconds)
     }
 
     fn measure(&self, trial: &Trial) -> Result<Measurement> {

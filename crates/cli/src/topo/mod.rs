@@ -4,7 +4,7 @@ mod dot;
 mod json;
 pub(crate) mod output;
 pub(crate) mod source;
-mod svg;
+pub(crate) mod svg;
 mod text;
 
 use output::Output;

@@ -78,7 +78,7 @@ pub(crate) fn on_gpus(arguments: &str) -> Command {
 #[test]
 fn there_is_a_rank_for_each_gpu_and_its_memory_is_printed() {
     let table = run(&mut on_gpus("bench --collective all -b 1K -e 1K -n 1 -w 0")).text();
-    for words in ["ranks: 2 (cuda)", "on device 1 [", ": 0 OK", "# GPU memory held"] {
+    for words in ["ranks: 2 (cuda)", " device 1 [", ": 0 OK", "# GPU memory held"] {
         assert!(table.contains(words), "{table}");
     }
 }
@@ -170,4 +170,49 @@ fn ranks_show_no_id_and_die_with_the_launcher() {
     child.wait().unwrap();
     assert!(arguments.unwrap().ends_with("ferrule\0bench\0--as-rank\0"));
     assert!(eventually(|| pids.iter().all(has_ended)));
+}
+
+#[test]
+fn the_sweep_is_plotted_and_a_file_that_cannot_be_written_is_named_first() {
+    let file = folder("chart").join("sweep.svg");
+    let arguments = "bench -g 2 --collective all_reduce,broadcast -b 0 -e 64K -f 16 -n 1 --svg";
+    let table = run(ferrule(arguments).arg(&file)).text();
+    assert_eq!(table.matches("busbw from a plain copy").count(), 2, "{table}");
+    let chart = fs::read_to_string(&file).unwrap();
+    for words in [">all_reduce, float, sum<", ">broadcast, float, root 0<", ">64K<", "2 host ranks"]
+    {
+        assert!(chart.contains(words) && !chart.contains("NaN"), "{chart}");
+    }
+    let ended = run(ferrule(arguments).arg(file.join("inside.svg")));
+    assert!(
+        ended.status == Some(2) && ended.stdout.is_empty() && ended.stderr.contains("inside.svg"),
+        "{ended:?}"
+    );
+}
+
+#[test]
+fn progress_shows_on_a_terminal_only_and_is_erased() {
+    use std::os::fd::{FromRawFd, OwnedFd};
+    let (mut ends, none) = ([0; 2], std::ptr::null_mut());
+    // SAFETY: it fills in two descriptors, which are then ours alone.
+    let [screen, terminal] = unsafe {
+        assert_eq!(libc::openpty(&mut ends[0], &mut ends[1], none, none.cast(), none.cast()), 0);
+        ends.map(|end| OwnedFd::from_raw_fd(end))
+    };
+    let arguments = "bench -g 2 -b 1K -e 2K -n 1 --json";
+    run(ferrule(arguments).stderr(terminal.try_clone().unwrap())).json();
+    std::io::Write::write_all(&mut fs::File::from(terminal), b"end\n").unwrap();
+    let mut shown = String::new();
+    BufReader::new(fs::File::from(screen)).read_line(&mut shown).unwrap();
+    assert!(shown.contains("2/2 all_reduce 2K\r\x1b[Kend"), "{shown:?}");
+    assert_eq!(run(&mut ferrule(arguments)).stderr, "");
+}
+
+#[test]
+fn start_up_is_timed_for_more_ranks_than_the_root_has_children() {
+    let report = run(&mut ferrule("bench --startup -g 20 -n 1 --json")).json();
+    let row = &report["startup"][0];
+    let figure = |name| row[name].as_f64().unwrap();
+    assert!(row["ranks"] == 20 && figure("split_ms") > 0.0, "{report}");
+    assert!((figure("split_share") * figure("init_ms") / figure("split_ms") - 1.0).abs() < 1e-9);
 }

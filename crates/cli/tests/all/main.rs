@@ -2,6 +2,7 @@
 
 mod bench;
 mod env;
+mod launched;
 mod planned;
 mod plugin;
 mod topo;

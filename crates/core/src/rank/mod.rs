@@ -7,6 +7,7 @@
 
 pub(crate) mod collnet;
 mod family;
+mod hardware;
 mod init;
 mod lifecycle;
 mod planning;
@@ -20,6 +21,7 @@ mod terms;
 mod wait;
 mod watchdog;
 
+pub use hardware::Hardware;
 pub(crate) use init::open_gpu;
 pub(crate) use rails::Rails;
 pub(crate) use survey::Survey;

@@ -2,13 +2,13 @@
 
 use super::Rails;
 use super::collnet::Groups;
+use super::hardware::Processor;
 use crate::tuner::{self, Tuner};
 use crate::{Error, Result, cuda};
 use ferrule_base::log::{self, Level, Subsystem};
 use ferrule_base::settings::Settings;
-use ferrule_base::{Allowed, Channel, Rank, info, stable_hash};
+use ferrule_base::{Allowed, Channel, Rank, info};
 use ferrule_graph::{ChannelLimits, CollNet, Layout, Machine};
-use ferrule_topo::HostCpu;
 use ferrule_transport::{Fabric, Mailbox, Member, Network, SLOTS};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -59,8 +59,7 @@ impl Card {
             Some(value) => format!("{name}={value}"),
             None => "it unset".into(),
         });
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let cpu = HostCpu::probe();
+        let Processor { cpu, kernel } = Processor::current();
         Self {
             choice,
             gpu: gpu.map(|gpu| (gpu.bus_id(), gpu.card())),
@@ -72,7 +71,7 @@ impl Card {
             shm_disable: settings.shm_disable,
             p2p_disable: settings.p2p_disable,
             collnet_threshold: settings.asks_for_collnet().then_some(settings.collnet_threshold),
-            kernel: stable_hash(&boot),
+            kernel,
             cpus: cpu.allowed,
             quota: cpu.quota,
             l2_bytes: cpu.l2_bytes.unwrap_or(512 << 10) as u64,

@@ -128,6 +128,11 @@ impl Handle {
         })
     }
 
+    /// What the rank runs on, once it has joined.
+    pub fn hardware(&self) -> Result<super::Hardware> {
+        self.0.hardware()
+    }
+
     /// `ferruleCommDump`.
     pub fn dump(&self) -> Result<()> {
         self.0.dump("on request")

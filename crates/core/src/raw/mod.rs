@@ -25,6 +25,7 @@ mod memory;
 mod request;
 mod resources;
 
+pub use crate::rank::Hardware;
 pub use ferrule_base::{Collective, OpKind};
 pub use group::{fail_group, group_end, group_simulate_end, group_start};
 pub use handle::{Handle, Properties};

@@ -2,29 +2,29 @@
 
 use ferrule_topo::xml::escape;
 
-pub(super) type Point = (f64, f64);
+pub(crate) type Point = (f64, f64);
 
 /// A cubic Bézier curve.
 #[derive(Clone, Copy)]
-pub(super) struct Curve(pub(super) [Point; 4]);
+pub(crate) struct Curve(pub(crate) [Point; 4]);
 
 impl Curve {
-    pub(super) fn straight(from: Point, to: Point) -> Self {
+    pub(crate) fn straight(from: Point, to: Point) -> Self {
         let at = |part: f64| (from.0 + (to.0 - from.0) * part, from.1 + (to.1 - from.1) * part);
         Self([from, at(1.0 / 3.0), at(2.0 / 3.0), to])
     }
 
     /// Leaves and returns vertically, reaching three quarters of `depth` below its ends.
-    pub(super) fn arc(from: Point, to: Point, depth: f64) -> Self {
+    pub(crate) fn arc(from: Point, to: Point, depth: f64) -> Self {
         Self([from, (from.0, from.1 + depth), (to.0, to.1 + depth), to])
     }
 
-    pub(super) fn reversed(mut self) -> Self {
+    pub(crate) fn reversed(mut self) -> Self {
         self.0.reverse();
         self
     }
 
-    pub(super) fn at(&self, t: f64) -> Point {
+    pub(crate) fn at(&self, t: f64) -> Point {
         let u = 1.0 - t;
         let weights = [u * u * u, 3.0 * u * u * t, 3.0 * u * t * t, t * t * t];
         let terms = self.0.iter().zip(weights);
@@ -42,7 +42,7 @@ impl Curve {
     }
 
     /// The same curve moved to its own right, so that the two directions of a link stay apart.
-    pub(super) fn beside(&self, distance: f64) -> Self {
+    pub(crate) fn beside(&self, distance: f64) -> Self {
         Self(std::array::from_fn(|index| {
             let (point, heading) = (self.0[index], self.heading(index as f64 / 3.0));
             (point.0 - heading.1 * distance, point.1 + heading.0 * distance)
@@ -51,10 +51,10 @@ impl Curve {
 }
 
 #[derive(Default)]
-pub(super) struct Canvas(String);
+pub(crate) struct Canvas(String);
 
 impl Canvas {
-    pub(super) fn line(&mut self, curve: Curve, colour: &str, width: f64, dashed: bool) {
+    pub(crate) fn line(&mut self, curve: Curve, colour: &str, width: f64, dashed: bool) {
         let [a, b, c, d] = curve.0.map(|(x, y)| format!("{x:.1} {y:.1}"));
         let dashes = if dashed { " stroke-dasharray=\"5 4\"" } else { "" };
         self.0 += &format!(
@@ -64,7 +64,7 @@ impl Canvas {
     }
 
     /// An arrowhead whose tip is on the curve at `t`.
-    pub(super) fn arrowhead(&mut self, curve: Curve, t: f64, colour: &str) {
+    pub(crate) fn arrowhead(&mut self, curve: Curve, t: f64, colour: &str) {
         let ((x, y), (dx, dy)) = (curve.at(t), curve.heading(t));
         let corner =
             |side: f64| format!("{:.1},{:.1}", x - 9.0 * dx - side * dy, y - 9.0 * dy + side * dx);
@@ -74,7 +74,7 @@ impl Canvas {
     }
 
     /// A rounded box around `centre`.
-    pub(super) fn frame(
+    pub(crate) fn frame(
         &mut self,
         centre: Point,
         size: Point,
@@ -90,19 +90,19 @@ impl Canvas {
     }
 
     /// Text with its middle at `centre`.
-    pub(super) fn label(&mut self, centre: Point, size: f64, colour: &str, text: &str) {
+    pub(crate) fn label(&mut self, centre: Point, size: f64, colour: &str, text: &str) {
         self.text(centre, size, colour, " text-anchor=\"middle\"", text);
     }
 
     /// A label on a patch that hides the lines under it.
-    pub(super) fn tag(&mut self, centre: Point, colour: &str, text: &str) {
+    pub(crate) fn tag(&mut self, centre: Point, colour: &str, text: &str) {
         let width = 6.0 * text.chars().count() as f64 + 4.0;
         self.frame(centre, (width, 12.0), 3.0, ("white", "none"));
         self.label(centre, 10.0, colour, text);
     }
 
     /// Text that starts at `start`.
-    pub(super) fn caption(&mut self, start: Point, size: f64, colour: &str, text: &str) {
+    pub(crate) fn caption(&mut self, start: Point, size: f64, colour: &str, text: &str) {
         self.text(start, size, colour, "", text);
     }
 
@@ -113,7 +113,7 @@ impl Canvas {
         );
     }
 
-    pub(super) fn finish(self, title: &str, (width, height): Point) -> String {
+    pub(crate) fn finish(self, title: &str, (width, height): Point) -> String {
         format!(
             "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width:.0}\" height=\"{height:.0}\" \
              viewBox=\"0 0 {width:.0} {height:.0}\" \

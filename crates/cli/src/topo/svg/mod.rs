@@ -1,7 +1,7 @@
 //! The machine as a picture, with a plan's first ring on its links and every ring below it.
 
-mod canvas;
-pub(super) mod colours;
+pub(crate) mod canvas;
+pub(crate) mod colours;
 mod place;
 
 use std::f64::consts::TAU;
