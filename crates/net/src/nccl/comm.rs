@@ -19,6 +19,8 @@ pub(super) struct Comm {
     slots: [Option<InFlight>; 2 * MAX_REQUESTS],
     /// Sends or receives in flight. Some plugins fail rather than refuse when they have too many.
     transfers: usize,
+    /// A C plugin does not end these when the comm closes, and the memory would stay pinned.
+    regions: Vec<Region>,
 }
 
 // SAFETY: a comm may move between threads.
@@ -57,8 +59,15 @@ impl Comm {
     }
 
     fn new(device: &Device, comm: Ptr, sends: bool) -> Option<Self> {
-        let slots = [None; 2 * MAX_REQUESTS];
-        (!comm.is_null()).then(|| Self { device: device.clone(), comm, sends, slots, transfers: 0 })
+        let (slots, regions) = ([None; 2 * MAX_REQUESTS], Vec::new());
+        (!comm.is_null()).then(|| Self {
+            device: device.clone(),
+            comm,
+            sends,
+            slots,
+            transfers: 0,
+            regions,
+        })
     }
 
     /// Calls `start` if there is room, and keeps the request that it gives, if any.
@@ -92,6 +101,9 @@ impl Comm {
 
 impl Drop for Comm {
     fn drop(&mut self) {
+        for region in std::mem::take(&mut self.regions) {
+            let _ = self.deregister(region);
+        }
         let library = &*self.device.library;
         if library.may_close() {
             // SAFETY: this is the comm's last use.
@@ -133,10 +145,16 @@ impl Connection for Comm {
                 }
             }
         }?;
-        Ok(Region(handle.expose_provenance() as u64))
+        let region = Region(handle.expose_provenance() as u64);
+        self.regions.push(region);
+        Ok(region)
     }
 
     fn deregister(&mut self, region: Region) -> Result<()> {
+        // A plugin that caches registrations gives the same handle for several.
+        if let Some(place) = self.regions.iter().rposition(|known| *known == region) {
+            self.regions.swap_remove(place);
+        }
         let library = &*self.device.library;
         if !library.may_close() {
             return Ok(());

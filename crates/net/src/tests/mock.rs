@@ -211,6 +211,8 @@ impl End {
     }
 }
 
+thread_local!(pub(super) static DEREGISTERED: std::cell::RefCell<Vec<Region>> = Default::default());
+
 impl Drop for End {
     fn drop(&mut self) {
         let mut pipe = self.pipe.lock().unwrap();
@@ -234,7 +236,8 @@ impl Connection for End {
         }))
     }
 
-    fn deregister(&mut self, _: Region) -> Result<()> {
+    fn deregister(&mut self, region: Region) -> Result<()> {
+        DEREGISTERED.with_borrow_mut(|all| all.push(region));
         match self.fault {
             Fault::FailsToDeregister => Err(Error::new(ErrorKind::System, "still pinned")),
             _ => Ok(()),

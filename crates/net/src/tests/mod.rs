@@ -84,6 +84,18 @@ fn properties_registrations_and_flushes_cross_both_abis() {
 }
 
 #[test]
+fn a_c_plugins_registrations_end_with_their_connection() {
+    let (_sender, mut receiver) = pair(&*through_nccl::<9>(), Fault::None);
+    // SAFETY: the mock touches no memory to register it.
+    let register = |kind| unsafe { receiver.register(Memory { ptr: null_mut(), len: 1, kind }) };
+    let [host, gpu, again] =
+        [MemoryKind::Host, MemoryKind::Gpu, MemoryKind::Gpu].map(register).map(Result::unwrap);
+    receiver.deregister(gpu).unwrap();
+    drop(receiver);
+    assert_eq!(mock::DEREGISTERED.take(), [gpu, host, again]);
+}
+
+#[test]
 fn a_panic_stays_inside_the_plugin() {
     for net in each_abi() {
         let (mut sender, _receiver) = pair(&*net, Fault::Panics);
