@@ -32,6 +32,7 @@ struct Port {
     number: usize,
     /// The messages that it will send from GPU memory. At 0 it sends and connects no more.
     life: AtomicU64,
+    is_silent: bool,
 }
 
 impl Port {
@@ -73,7 +74,7 @@ impl Plugin for Nics {
             device.guid = number as u64;
             let fault = settings.nic_fault.filter(|(port, _)| *port == number);
             let life = fault.map_or(u64::MAX, |(_, messages)| messages).into();
-            ports.push(Arc::new(Port { number, life }));
+            ports.push(Arc::new(Port { number, life, is_silent: settings.nic_silent }));
         }
         Ok(Self { tcp: Tcp::init(host)?, devices, ports })
     }
@@ -215,7 +216,10 @@ impl<T: Connection + ?Sized> Connection for End<T> {
 
 impl Sender for End<dyn Sender> {
     unsafe fn isend(&mut self, buffer: Buffer) -> Result<Option<Request>> {
-        self.port.check()?;
+        match self.port.check() {
+            Err(_) if self.port.is_silent => return Ok(None),
+            state => state?,
+        }
         let place = self.locate(buffer)?;
         let on_device = |(memory, at): &(Arc<Physical>, _)| (memory.mapping.address + at) as _;
         let ptr = place.as_ref().map_or(buffer.ptr, on_device);

@@ -22,6 +22,8 @@ pub(crate) struct Settings {
     pub failures: Vec<(String, Code)>,
     /// A port that fails, and the messages that it sends from GPU memory before.
     pub nic_fault: Option<(usize, u64)>,
+    /// Whether its connections then only stop moving, with no error.
+    pub nic_silent: bool,
     pub print_counters: bool,
 }
 
@@ -71,6 +73,7 @@ impl Settings {
             broken_p2p: switch("FERRULE_SIM_BROKEN_P2P", false)?,
             failures: read("FERRULE_SIM_FAIL", "CALL:CODE,…", failures)?.unwrap_or_default(),
             nic_fault: read("FERRULE_SIM_NIC_FAULT", "PORT:MESSAGES", fault)?,
+            nic_silent: switch("FERRULE_SIM_NIC_SILENT", false)?,
             print_counters: switch("FERRULE_SIM_COUNTERS", false)?,
         })
     }

@@ -2,6 +2,7 @@
 
 use crate::harness::*;
 use std::env;
+use std::process::Stdio;
 
 const HANDLE: &str = "FERRULE_SIM_TEST_HANDLE";
 const GRANULE: usize = 2 << 20;
@@ -26,21 +27,52 @@ fn rally_with_another_process(word: CUdeviceptr, handle: String) {
     assert_eq!(download(word, 1), [100]);
 }
 
+const LAZY: u32 = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+
+fn text_of(handle: CUipcMemHandle) -> String {
+    handle.reserved.map(|byte| byte.to_string()).join(" ")
+}
+
+fn open(text: &str) -> CUdeviceptr {
+    let bytes: Vec<_> = text.split(' ').map(|byte| byte.parse().unwrap()).collect();
+    let handle = CUipcMemHandle { reserved: bytes.try_into().unwrap() };
+    get!(|out| cuIpcOpenMemHandle_v2(out, handle, LAZY))
+}
+
 #[test]
 fn a_legacy_handle_opens_in_another_process_only() {
     case().reports("works only in another process").run(|| {
-        let lazy = CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         if let Ok(text) = env::var(HANDLE) {
-            let bytes: Vec<_> = text.split(' ').map(|byte| byte.parse().unwrap()).collect();
-            let handle = CUipcMemHandle { reserved: bytes.try_into().unwrap() };
-            let word = get!(|out| cuIpcOpenMemHandle_v2(out, handle, lazy));
+            let word = open(&text);
             assert_eq!(kernel(RALLY).run([1, 1], &[word, 1]), CUDA_SUCCESS);
             return cu!(cuIpcCloseMemHandle(word));
         }
         let word = upload(&[0]);
         let handle = get!(|out| cuIpcGetMemHandle(out, word));
-        cu!(cuIpcOpenMemHandle_v2(&mut 0, handle, lazy) => CUDA_ERROR_INVALID_CONTEXT);
-        rally_with_another_process(word, handle.reserved.map(|byte| byte.to_string()).join(" "));
+        cu!(cuIpcOpenMemHandle_v2(&mut 0, handle, LAZY) => CUDA_ERROR_INVALID_CONTEXT);
+        rally_with_another_process(word, text_of(handle));
+    });
+}
+
+#[test]
+fn memory_that_another_process_has_open_must_not_be_freed() {
+    case().reports("another process still has").run(|| {
+        if let Ok(text) = env::var(HANDLE) {
+            let word = open(&text);
+            assert_eq!(kernel(ADD).run([1, 1], &[word, 1]), CUDA_SUCCESS);
+            std::io::stdin().read_line(&mut String::new()).unwrap();
+            return cu!(cuIpcCloseMemHandle(word));
+        }
+        let word = upload(&[0]);
+        let handle = text_of(get!(|out| cuIpcGetMemHandle(out, word)));
+        let mut other = this_test().env(HANDLE, handle).stdin(Stdio::piped()).spawn().unwrap();
+        while download(word, 1) == [0] {
+            assert!(other.try_wait().unwrap().is_none());
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        cu!(cuMemFree_v2(word) => CUDA_ERROR_ILLEGAL_STATE);
+        assert!(other.wait().unwrap().success());
+        cu!(cuMemFree_v2(word));
     });
 }
 

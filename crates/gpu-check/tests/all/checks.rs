@@ -206,6 +206,7 @@ fn a_driver_that_fails_is_an_error_that_names_the_call() {
         "FERRULE_SIM_FAIL=cuModuleLoadData:218 all-reduce",
         "cuModuleLoadData failed with CUDA_ERROR_INVALID_PTX",
     );
+    fails("FERRULE_SIM_MEMORY_MIB=16 all-reduce", "MiB of GPU 0, which has 15 MiB free");
     fails("FERRULE_SIM_DRIVER_VERSION=12000 all-reduce", "CUDA 12.0, which is too old");
     fails(
         "FERRULE_CUDA_DRIVER=/nowhere/libcuda.so all-reduce",

@@ -55,6 +55,18 @@ fn a_gpu_far_from_the_nic_sends_through_the_one_next_to_it() {
 }
 
 #[test]
+fn a_transfer_resumes_on_another_nic() {
+    for fault in ["0:7", "1:4 FERRULE_SIM_NIC_SILENT=1 FERRULE_NET_TIMEOUT=2"] {
+        let text =
+            passes_on(&Machine::dgx_h100(), &format!("FERRULE_SIM_NIC_FAULT={fault} all-reduce"));
+        let warnings = Vec::from_iter(text.lines().filter(|line| line.contains("WARN")));
+        assert!(warnings.iter().any(|line| line.contains("resumed on mlx5_")), "{text}");
+        // Still from device memory, though now by a NIC that is farther from it.
+        assert!(moved(&text, "read").1 > 100_000, "{text}");
+    }
+}
+
+#[test]
 fn memory_that_the_nic_refuses_is_staged_with_a_warning() {
     let text = passes_on(&Machine::dgx_h100(), "FERRULE_SIM_FAIL=nicRegisterDmaBuf:1 transfers");
     assert!(text.contains("nvidia-peermem") && moved(&text, "read") == (0, 0), "{text}");

@@ -141,6 +141,12 @@ fn programs_agree_with_the_model_on_pcie_with_weak_memory() {
 }
 
 #[test]
+fn programs_agree_with_the_model_over_gpudirect_with_weak_memory() {
+    let nics = [("NCCL_NET_PLUGIN", "sim"), ("NCCL_NET_GDR_LEVEL", "SYS")];
+    agree_with_the_model(5, &[nics[0], nics[1], ("FERRULE_SIM_WEAK", "3")]);
+}
+
+#[test]
 fn programs_agree_with_the_model_on_shared_gpus() {
     agree_with_the_model(4, &[("FERRULE_SIM_GPUS", "2")]);
 }

@@ -117,7 +117,8 @@ impl Relay {
         if self.hand_over() && self.broken[0].is_none() {
             self.broken[0] = self.receive().err();
         }
-        if self.broken.iter().all(Option::is_none) {
+        // A peer may take our last slice and leave before the plugin has told us that it went.
+        if self.broken[1].is_none() {
             self.broken[1] = self.send().err();
         }
         let (fifo, mut delivered) = (&self.outbound, false);
@@ -136,7 +137,8 @@ impl Relay {
 
         let owes =
             self.settled < fifo.position || Header::poll(fifo.header(), fifo.position).is_some();
-        match self.broken.iter().flatten().find(|why| owes || why.kind() != ErrorKind::Remote) {
+        let fatal = self.broken.iter().flatten().find(|why| why.kind() != ErrorKind::Remote);
+        match fatal.or(self.broken[1].as_ref().filter(|_| owes)) {
             Some(error) => Err(error.clone()),
             None => Ok(delivered || self.inbound.position + fifo.position != before),
         }

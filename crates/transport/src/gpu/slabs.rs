@@ -87,7 +87,17 @@ impl Block {
         let suits =
             |slab: &&mut Slab| slab.buffer.context() == context && slab.mappable == mappable;
         let found = lock(SLABS.get()).iter_mut().filter(suits).find_map(|slab| slab.cut(bytes));
-        let block = found.map_or_else(|| Self::from_new_slab(context, bytes, mappable), Ok)?;
+        let grow = || {
+            Self::from_new_slab(context, bytes, mappable).map_err(|error| {
+                let Ok((free, _)) = context.memory() else { return error };
+                let (wanted, free) = (bytes.div_ceil(1 << 20), free >> 20);
+                let gpu = context.device().ordinal();
+                error.context(format_args!(
+                    "taking {wanted} MiB of GPU {gpu}, which has {free} MiB free"
+                ))
+            })
+        };
+        let block = found.map_or_else(grow, Ok)?;
         block.buffer.fill(block.range.start, bytes, 0, stream)?;
         stream.synchronize()?;
         Ok(block)

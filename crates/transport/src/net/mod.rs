@@ -13,7 +13,7 @@ mod silence;
 
 pub use network::{Network, plugin_folder};
 pub(crate) use network::{host, listen_for_control, net_error};
-pub(crate) use session::Route;
+pub(crate) use session::{Route, is_first_warning};
 
 use crate::process::{Generation, lock};
 use crate::{Result, SLOTS, Slice};

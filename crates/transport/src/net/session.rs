@@ -378,7 +378,7 @@ fn is_final(error: &ferrule_net::Error) -> bool {
     matches!(error.kind(), InvalidArgument | InvalidUsage | Truncated)
 }
 
-fn is_first_warning(device: &str, now: Instant) -> bool {
+pub(crate) fn is_first_warning(device: &str, now: Instant) -> bool {
     let mut warned = lock(WARNED.get());
     let is_first = warned.get(device).is_none_or(|&last| now - last >= WARNING_INTERVAL);
     if is_first {

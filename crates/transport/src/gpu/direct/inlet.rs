@@ -1,6 +1,6 @@
 //! The receiving end of a lane. It keeps a receive posted in every free slot of its ring.
 
-use super::{Lane, Note, Open};
+use super::{Lane, Note, Open, failure};
 use crate::gpu::sizes::NET_SLOTS;
 use crate::net::net_error;
 use crate::{Error, Result};
@@ -26,6 +26,8 @@ pub(in crate::gpu) struct Inlet {
     is_committed: bool,
     /// The slices that the outlet had delivered when the present connection broke at its end.
     broken_at: Option<u64>,
+    /// Since when, and for which slice, it has waited on the present connection.
+    waiting: Option<(Instant, u64)>,
     /// The receives of the slices from number `received` on, but for one that is being flushed.
     posted: VecDeque<Request>,
     flush: Option<Request>,
@@ -44,6 +46,7 @@ impl Inlet {
             invitations: 0,
             is_committed: false,
             broken_at: None,
+            waiting: None,
             posted: VecDeque::new(),
             flush: None,
             received: 0,
@@ -75,6 +78,7 @@ impl Inlet {
         match self.lane.receive(now)? {
             Some(Note::Broken { attempt, sent }) if attempt == self.lane.attempt => {
                 self.broken_at = Some(sent);
+                self.lane.note_peers_failure();
             }
             Some(Note::Off) => self.stage = Stage::Off,
             _ => {}
@@ -88,14 +92,14 @@ impl Inlet {
                 self.invite()
             }
             Stage::Listening(_) => self.accept(),
-            Stage::Open(_) => self.pump().map_err(net_error),
+            Stage::Open(_) => self.pump().map_err(net_error).and_then(|()| self.mind(is_owed, now)),
             Stage::Closed | Stage::Off => Ok(()),
         };
         outcome.or_else(|why| self.fail(why))
     }
 
     fn invite(&mut self) -> Result<()> {
-        (self.stage, self.flush) = (Stage::Closed, None);
+        (self.stage, self.flush, self.waiting) = (Stage::Closed, None, None);
         self.posted.clear();
         self.lane.attempt = self.invitations;
         self.invitations += 1;
@@ -151,6 +155,19 @@ impl Inlet {
             (next, open.in_flight) = (next + 1, open.in_flight + 1);
         }
         Ok(())
+    }
+
+    /// A slice's header and its data are sent together, so if only the header comes, the path is dead.
+    fn mind(&mut self, is_owed: bool, now: Instant) -> Result<()> {
+        let same = self.waiting.filter(|(_, slice)| *slice == self.received);
+        self.waiting = is_owed.then(|| same.unwrap_or((now, self.received)));
+        let limit = self.lane.fabric.network.timeout();
+        match self.waiting {
+            Some((since, _)) if now - since > limit => {
+                Err(failure(format_args!("nothing got through for {} s", limit.as_secs_f32())))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn fail(&mut self, why: Error) -> Result<()> {

@@ -17,7 +17,7 @@ pub(super) use inlet::Inlet;
 pub(super) use outlet::Outlet;
 pub(super) use rings::{Ring, Rings};
 
-use crate::net::net_error;
+use crate::net::{is_first_warning, net_error};
 use crate::{Error, Fabric, Result, Tag};
 use ferrule_base::{ErrorKind, Rank, info, warn};
 use ferrule_kernels::cuda::Direction;
@@ -88,8 +88,10 @@ pub(super) struct Lane {
     attempt: u32,
     /// Why the last of them ended, and how many have since a slice got through.
     trouble: Option<(Error, usize)>,
+    /// The device of the last one that came up.
+    last_device: Option<usize>,
     looked: Instant,
-    /// Shared by a rank's lanes, which tend to fail alike.
+    /// Shared by a rank's lanes, whose memory a NIC refuses alike.
     has_warned: Arc<AtomicBool>,
 }
 
@@ -102,8 +104,20 @@ impl Lane {
         has_warned: &Arc<AtomicBool>,
     ) -> Self {
         let (fabric, looked, has_warned) = (fabric.clone(), Instant::now(), has_warned.clone());
-        let (attempt, trouble) = (0, None);
-        Self { fabric, peer, channel, direction, route, ring, attempt, trouble, looked, has_warned }
+        let (attempt, trouble, last_device) = (0, None, None);
+        Self {
+            fabric,
+            peer,
+            channel,
+            direction,
+            route,
+            ring,
+            attempt,
+            trouble,
+            last_device,
+            looked,
+            has_warned,
+        }
     }
 
     /// The back end, and the device for the present attempt.
@@ -118,11 +132,13 @@ impl Lane {
             // SAFETY: the proxy ends before any of its rank's memory goes.
             unsafe { connection.register(memory) }.map_err(net_error)
         });
-        if let Some(why) = region.as_ref().err().filter(|_| self.attempt == 0) {
-            self.warn(format_args!(
+        if let Some(why) = region.as_ref().err().filter(|_| self.attempt == 0)
+            && !self.has_warned.swap(true, Ordering::Relaxed)
+        {
+            warn!(
                 "GPUDirect RDMA failed, so network traffic is staged in host memory: {why}. It needs \
                  dma-buf support or the nvidia-peermem module; NCCL_NET_GDR_LEVEL=LOC skips the attempt"
-            ));
+            );
         }
         region
     }
@@ -151,7 +167,8 @@ impl Lane {
         }
     }
 
-    fn announce(&self) -> Result<()> {
+    /// Logs a connection that has come up.
+    fn announce(&mut self) -> Result<()> {
         let ((net, device), rank, peer) = (self.device()?, self.fabric.mailbox.rank(), self.peer);
         let (from, to, verb) = match self.direction {
             Direction::Send => (rank, peer, "send"),
@@ -164,10 +181,17 @@ impl Lane {
         };
         let (channel, name) = (self.channel, net.name());
         info!(Init, "Channel {channel:02} : {from} -> {to} [{verb}] via NET/{name}/{device}{way}");
-        if let Some((why, _)) = self.trouble.as_ref().filter(|_| self.direction == Direction::Send)
-        {
-            let (peer, device) = (self.fabric.mailbox.describe(peer), &net.devices()[device].name);
-            self.warn(format_args!("GPUDirect traffic to {peer} resumes through {device}: {why}"));
+        if let (Some(last), Some((why, _))) = (self.last_device.replace(device), &self.trouble) {
+            let [failed, device] = [last, device].map(|device| &net.devices()[device].name);
+            let news = format!(
+                "GPUDirect traffic between rank {rank} and {} failed on {failed} ({why}); resumed on {device}",
+                self.fabric.mailbox.describe(peer)
+            );
+            // As for links, so that a NIC which takes both with it is warned of once.
+            match rank < peer && is_first_warning(failed, Instant::now()) {
+                true => warn!("{news}"),
+                false => info!(Net, "{news}"),
+            }
         }
         Ok(())
     }
@@ -188,11 +212,9 @@ impl Lane {
         Ok(())
     }
 
-    fn warn(&self, words: std::fmt::Arguments<'_>) {
-        match self.has_warned.swap(true, Ordering::Relaxed) {
-            false => warn!("{words}"),
-            true => info!(Net, "{words}"),
-        }
+    /// Notes that the connection is being replaced, though nothing was wrong with it at this end.
+    fn note_peers_failure(&mut self) {
+        self.trouble.get_or_insert_with(|| (failure("the other end reported it"), 0));
     }
 }
 

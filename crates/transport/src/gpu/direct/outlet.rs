@@ -6,10 +6,7 @@ use crate::{Error, Result};
 use ferrule_kernels::cuda::{Header, LEAST_DIRECT};
 use ferrule_net::{Connector, Handle, Request, Sender};
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
-
-/// The inlet is listening by the time that this starts, so a longer wait means a dead path.
-const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+use std::time::Instant;
 
 enum Stage {
     Uninvited,
@@ -101,9 +98,7 @@ impl Outlet {
     /// Closes the connection, and goes back to the first slice that the inlet lacks.
     fn rewind(&mut self, received: u64) -> Result<()> {
         if matches!(self.stage, Stage::Open(_)) {
-            self.lane
-                .trouble
-                .get_or_insert((failure("the peer's end of the connection failed"), 0));
+            self.lane.note_peers_failure();
         }
         self.stage = Stage::Uninvited;
         let ahead = received.checked_sub(self.delivered);
@@ -133,7 +128,8 @@ impl Outlet {
                     let region = self.lane.register(&mut *connection)?;
                     self.stage = Stage::Open(Open { connection, region, in_flight: 0 });
                 }
-                None if now - *since > CONNECT_LIMIT => {
+                // The inlet was listening before this began, so the path is dead.
+                None if now - *since > self.lane.fabric.network.timeout() => {
                     return Err(failure("connecting timed out"));
                 }
                 None => {}
