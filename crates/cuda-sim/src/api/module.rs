@@ -82,7 +82,8 @@ fn unload_variables(call: &mut Call, variables: &[(String, u64, usize)]) {
 
 pub(super) fn load_image(call: &mut Call, image: &In<c_char>) -> Result<Handle> {
     match image.get()? as u8 {
-        0x7f => bail!(NO_BINARY_FOR_GPU, "only PTX can be simulated, not a cubin"),
+        // A cubin. No fault of the program's, which may go on to its PTX as it would on another GPU.
+        0x7f => Err(Code::NO_BINARY_FOR_GPU.quietly()),
         0x50 => {
             let (bytes, device) = (image.cast::<u8>(), call.current()?);
             let binary = bytes.all(image::fat_bytes(&bytes.all(image::FAT_HEADER_BYTES)?)?)?;

@@ -131,9 +131,9 @@ fn a_cubin_beside_the_library_is_tried_before_the_ptx() {
     for (image, words) in [(header, "CUDA_ERROR_NO_BINARY_FOR_GPU"), (cut_short, "it is damaged")] {
         std::fs::write(&cubin, image).unwrap();
         let line = format!("{SMALL} NCCL_DEBUG=INFO streams");
-        let (output, text) = run_with(Command::new(bin.join("check")), &line);
+        let text = passes_with(Command::new(bin.join("check")), &line);
         let told = text.lines().find(|line| line.contains("kernels from PTX, not"));
-        assert!(output.status.success() && told.is_some_and(|line| line.contains(words)), "{text}");
+        assert!(told.is_some_and(|line| line.contains(words)), "{text}");
     }
 }
 

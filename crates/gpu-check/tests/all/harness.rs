@@ -7,12 +7,7 @@ pub(crate) const CHECKER: &str = env!("CARGO_BIN_EXE_ferrule-gpu-check");
 pub(crate) const SMALL: &str = "NCCL_MAX_NCHANNELS=2 NCCL_BUFFSIZE=8192";
 
 /// Runs `NAME=value … ARGUMENTS…` on four GPUs, unless it says otherwise.
-fn run(line: &str) -> (Output, String) {
-    run_with(Command::new(CHECKER), line)
-}
-
-/// As [`run`], for what a line cannot say: another copy of the checker, or paths with spaces.
-pub(crate) fn run_with(mut command: Command, line: &str) -> (Output, String) {
+fn run(mut command: Command, line: &str) -> (Output, String) {
     command.envs(ferrule_cuda_sim::environment().expect("the simulator is built"));
     command.envs([("FERRULE_SIM_GPUS", "4"), ("NCCL_SOCKET_IFNAME", "lo")]);
     // A busy machine must not pass for a deadlock.
@@ -36,16 +31,17 @@ pub(crate) fn passes(line: &str) -> String {
     passes_with(Command::new(CHECKER), line)
 }
 
+/// For what a line cannot say: another copy of the checker, or paths with spaces.
 #[track_caller]
 pub(crate) fn passes_with(command: Command, line: &str) -> String {
-    let (output, text) = run_with(command, line);
+    let (output, text) = run(command, line);
     assert!(output.status.success() && text.lines().all(is_no_report), "{line}\n{text}");
     text
 }
 
 #[track_caller]
 pub(crate) fn fails(line: &str, words: &str) {
-    let (output, text) = run(line);
+    let (output, text) = run(Command::new(CHECKER), line);
     assert!(output.status.code() == Some(1) && text.contains(words), "{line}\n{text}");
 }
 
