@@ -45,7 +45,7 @@ impl Receiving {
     ) -> Result<Self> {
         let crew = Crew::start(Direction::Receive, peer, extra, striping)?;
         let (requests, staging) = (Requests::new(), vec![0; STAGING_SIZE].into());
-        socket.widen_window();
+        socket.expect_polling();
         Ok(Self { socket, peer, requests, staging, staged: 0..0, filled: None, reads: 0, crew })
     }
 

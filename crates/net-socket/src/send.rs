@@ -2,6 +2,7 @@
 //! `test` sends, so that messages posted together share a system call.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 
 use ferrule_net::{Buffer, Connection, Error, ErrorKind, Request, Result, Sender};
@@ -13,6 +14,8 @@ use crate::wire::{HEADER_SIZE, MAX_MESSAGE};
 
 /// The most messages in one system call.
 const BATCH: usize = 8;
+/// Up to this size, copying the parts together costs less than having the kernel gather them.
+const JOINED_SIZE: usize = 2048;
 
 pub(crate) struct Sending {
     socket: Socket,
@@ -61,7 +64,19 @@ impl Sending {
                 skip = skip.saturating_sub(len);
             }
         }
-        // SAFETY: the parts lie in `headers`, and in buffers lent until their requests are done.
+        let mut joined = MaybeUninit::<[u8; JOINED_SIZE]>::uninit();
+        if parts[..count].iter().map(|part| part.iov_len).sum::<usize>() <= JOINED_SIZE {
+            let (start, mut len) = (joined.as_mut_ptr().cast::<u8>(), 0);
+            for part in &parts[..count] {
+                // SAFETY: the parts are readable, and together they fit.
+                unsafe {
+                    start.add(len).copy_from_nonoverlapping(part.iov_base.cast(), part.iov_len)
+                };
+                len += part.iov_len;
+            }
+            (parts[0], count) = (part(start, len), 1);
+        }
+        // SAFETY: the parts lie in this frame, or in buffers lent until their requests are done.
         self.sent += unsafe { self.socket.send(&parts[..count]) }?;
 
         while let Some(slot) = self.requests.front()

@@ -13,6 +13,12 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+// libc's wrappers are cancellation points, which costs two atomic operations a call.
+use libc::{SYS_recvfrom, SYS_recvmsg, SYS_sendmsg, SYS_sendto, c_long, syscall};
+
+/// No flags, or no address.
+const NONE: c_long = 0;
+
 type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
 
 /// Locked while a descriptor is opened or closed, and across `fork`.
@@ -104,33 +110,33 @@ impl Socket {
         let _ = self.get().and_then(|socket| socket.set_tcp_quickack(false));
     }
 
-    /// Opens the receive window, which would otherwise be announced anew after each small message.
-    /// Unlike setting the buffer's size, a low-water mark leaves the kernel free to grow it further.
-    pub(crate) fn widen_window(&self) {
+    /// For a socket that is only ever read without waiting, which a low-water mark does not bind. It
+    /// stops the kernel from looking for sleepers to wake, and opens the window, which would be
+    /// announced anew after each small message. Setting the buffer's size would stop its growth.
+    pub(crate) fn expect_polling(&self) {
         let Ok(socket) = self.get() else { return };
-        for mark in [1 << 20, 1 as libc::c_int] {
-            let (value, len) = ((&raw const mark).cast(), size_of_val(&mark) as libc::socklen_t);
-            // SAFETY: the option is an `int`.
-            unsafe {
-                libc::setsockopt(
-                    socket.as_raw_fd(),
-                    libc::SOL_SOCKET,
-                    libc::SO_RCVLOWAT,
-                    value,
-                    len,
-                )
-            };
-        }
+        let mark: libc::c_int = 1 << 20;
+        let (value, len) = ((&raw const mark).cast(), size_of_val(&mark) as libc::socklen_t);
+        // SAFETY: the option is an `int`.
+        unsafe {
+            libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len)
+        };
     }
 
     /// Sends what fits of `parts`: 0 bytes if nothing does.
     ///
     /// # Safety
     /// Each part is readable.
+    #[inline]
     pub unsafe fn send(&self, parts: &[libc::iovec]) -> io::Result<usize> {
-        let (fd, message) = (self.get()?.as_raw_fd(), message(parts));
-        // SAFETY: the caller's promise.
-        Ok(retry(|| unsafe { libc::sendmsg(fd, &message, libc::MSG_NOSIGNAL) })?.unwrap_or(0))
+        let (fd, flags) = (self.get()?.as_raw_fd() as c_long, libc::MSG_NOSIGNAL as c_long);
+        let sent = retry(|| match parts {
+            // SAFETY: the caller's promise. This form spares the kernel copying in a header.
+            [it] => unsafe { syscall(SYS_sendto, fd, it.iov_base, it.iov_len, flags, NONE, NONE) },
+            // SAFETY: the caller's promise.
+            _ => unsafe { syscall(SYS_sendmsg, fd, &message(parts), flags) },
+        });
+        Ok(sent?.unwrap_or(0))
     }
 
     /// Receives what has come into `parts`, which have room: 0 bytes if nothing has. The stream's
@@ -138,13 +144,14 @@ impl Socket {
     ///
     /// # Safety
     /// Each part is writable.
+    #[inline]
     pub unsafe fn receive(&self, parts: &[libc::iovec]) -> io::Result<usize> {
-        let fd = self.get()?.as_raw_fd();
+        let fd = self.get()?.as_raw_fd() as c_long;
         let received = retry(|| match parts {
-            // SAFETY: the caller's promise. This form spares the kernel copying in a header.
-            [part] => unsafe { libc::recv(fd, part.iov_base, part.iov_len, 0) },
             // SAFETY: the caller's promise.
-            _ => unsafe { libc::recvmsg(fd, &mut message(parts), 0) },
+            [it] => unsafe { syscall(SYS_recvfrom, fd, it.iov_base, it.iov_len, NONE, NONE, NONE) },
+            // SAFETY: the caller's promise.
+            _ => unsafe { syscall(SYS_recvmsg, fd, &mut message(parts), NONE) },
         });
         match received? {
             Some(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed by the peer")),
@@ -158,6 +165,7 @@ impl Socket {
     }
 
     /// [`Self::receive`] into one slice.
+    #[inline]
     pub fn read(&self, bytes: &mut [u8]) -> io::Result<usize> {
         // SAFETY: the part is `bytes`.
         unsafe { self.receive(&[part(bytes.as_mut_ptr(), bytes.len())]) }
@@ -189,7 +197,8 @@ fn message(parts: &[libc::iovec]) -> libc::msghdr {
 }
 
 /// Repeats an interrupted call. `None` means that it would have blocked.
-fn retry(mut call: impl FnMut() -> isize) -> io::Result<Option<usize>> {
+#[inline]
+fn retry(mut call: impl FnMut() -> c_long) -> io::Result<Option<usize>> {
     loop {
         if let Ok(count) = usize::try_from(call()) {
             return Ok(Some(count));

@@ -101,6 +101,18 @@ impl Link {
         dispatch!(self.has_slice(bytes, protocol), Ok(false))
     }
 
+    /// Asks for the next slice to arrive at `to`, if it is `bytes` of this call. A network may then
+    /// spare the user a copy; [`Self::take`] tells where the slice is.
+    ///
+    /// # Safety
+    /// The memory is writable, and otherwise unused, until a slice is taken or the link is dropped.
+    #[inline]
+    pub unsafe fn wish(&mut self, fingerprint: Fingerprint, to: *mut u8, bytes: usize) {
+        if let Kind::Net(link) = &mut self.0 {
+            link.wish(fingerprint, to, bytes);
+        }
+    }
+
     /// The slice that has arrived. Release it promptly, or drop the link: a peer that aborts may
     /// be waiting to get its memory back.
     #[inline(always)]
@@ -143,6 +155,12 @@ impl Link {
     #[inline]
     pub fn is_shared_memory(&self) -> bool {
         matches!(self.0, Kind::Shm(_))
+    }
+
+    /// Whether it reaches a rank through a network plugin.
+    #[inline]
+    pub fn is_network(&self) -> bool {
+        matches!(self.0, Kind::Net(_))
     }
 
     /// Whether its far end is a network that reduces, and no rank.

@@ -69,6 +69,8 @@ pub(super) struct Journey<'a> {
     pub protocol: Protocol,
     /// Polls of a connection before the call gives up the short way.
     pub spins: u32,
+    /// Whether some link holds slices back until it is flushed.
+    pub flushes: bool,
 }
 
 /// Whether one channel's part of a call is small and simple enough.
@@ -122,8 +124,8 @@ impl Itinerary {
         }
     }
 
-    /// Runs the call over ports that are idle and in shared memory. If a wait lasts too long, gives
-    /// the step and repetition at which to carry on.
+    /// Runs the call over ports that are idle, and in shared memory unless the journey `flushes`. If a
+    /// wait lasts too long, gives the step and repetition at which to carry on.
     ///
     /// # Safety
     /// The call is the one that this was unrolled for, and its buffers are valid and otherwise unused.
@@ -244,6 +246,10 @@ impl Leg {
                 let port = &mut ports[number as usize];
                 port.link.publish(*fingerprint, bytes, protocol);
                 port.traffic.sent.add(bytes as u64);
+                if journey.flushes {
+                    // The last flush reports a failure.
+                    let _ = port.link.flush();
+                }
             }
         }
         for &source in sources {

@@ -225,6 +225,9 @@ impl Lane {
         ports: &mut [Port],
         workspace: &mut Workspace,
     ) -> Blamed<bool> {
+        if at.bytes >= ferrule_transport::LEAST_LOAN {
+            self.wish(at, ports, workspace);
+        }
         for (operands, way) in [(at.sources, IN), (at.sinks, OUT)] {
             for (peer, number) in at.peers(operands) {
                 let port = &mut ports[number as usize];
@@ -241,6 +244,22 @@ impl Lane {
         self.open(at, loan, ports, workspace)?;
         self.reduce(at, workspace);
         self.close(at, loan, ports).map(|()| true)
+    }
+
+    /// Has a slice that would only be copied to the output arrive there, where its link can do that.
+    fn wish(&self, at: &Position<'_>, ports: &mut [Port], workspace: &mut Workspace) {
+        if let [Operand { place: Place::Peer, index, .. }] = *at.sources
+            && let port = &mut ports[at.program.ports[index as usize].0 as usize]
+            && port.link.is_network()
+            && self.has_turn(port, index as usize, IN, workspace)
+            && at.step.span == 1
+            && !(at.step.post && self.task.reducer.has_post())
+            && let Some(output) = at.sinks.iter().find(|sink| sink.place == Place::Output)
+        {
+            let to = ptr::with_exposed_provenance_mut(self.address(at, output, 0, workspace));
+            // SAFETY: the step is free to write that chunk as soon as the slice has come.
+            unsafe { port.link.wish(self.task.stamp, to, at.bytes) };
+        }
     }
 
     /// The address of a local operand's chunk for piece `piece` of the step.
@@ -334,7 +353,12 @@ impl Lane {
                 }
                 port.link.slot(at.bytes, self.task.protocol).expose_provenance()
             } else {
-                self.address(at, sink, 0, workspace)
+                let address = self.address(at, sink, 0, workspace);
+                // The slice has arrived where it belongs.
+                if workspace.sources == [address] && at.sources[0].place == Place::Peer {
+                    continue;
+                }
+                address
             };
             workspace.sinks.push(address);
         }

@@ -15,11 +15,11 @@ use crate::Result;
 use crate::call::{Call, Route};
 use crate::journal::{Journal, Wait};
 use crate::rank::Terms;
-use express::Journey;
+use express::{Itinerary, Journey};
 use ferrule_base::Fingerprint;
 use ferrule_graph::CostModel;
-use ferrule_transport::Mailbox;
-use planner::Planner;
+use ferrule_transport::{Link, Mailbox};
+use planner::{Plan, Planner};
 use ports::Ports;
 use stage::Stage;
 use std::collections::VecDeque;
@@ -114,38 +114,48 @@ impl Engine {
         let Some((plan, itinerary)) = express else {
             return Ok(Attempt::Unsuited);
         };
-        let (program, ports) =
-            (&self.planner.programs[plan.first.program as usize], &mut self.ports.all);
-        let is_near =
-            program.ports.iter().all(|&(number, _)| ports[number as usize].link.is_shared_memory());
-        if !is_near || self.ports.journal.is_narrating() {
+        let links = self.planner.programs[plan.first.program as usize].ports.iter();
+        let mut links = links.map(|&(number, _)| &self.ports.all[number as usize].link);
+        if self.ports.journal.is_narrating() {
             return Ok(Attempt::Unsuited);
         }
-        let sequence = self.ports.journal.record_collective(call, (&plan.choice).into());
-        let fingerprint = Fingerprint::new(&call.signature, sequence);
-        let (reducer, protocol) = (&plan.reducer, plan.choice.protocol);
         // SAFETY: the caller's promise.
-        match unsafe {
-            itinerary.run(
-                &Journey {
-                    call,
-                    fingerprint: plan.stamp.on(fingerprint),
-                    reducer,
-                    protocol,
-                    spins,
-                },
-                ports,
-            )
-        } {
-            Ok(None) => Ok(Attempt::Finished),
-            Ok(Some(position)) => {
-                self.wave.add(call, Some(sequence), &mut self.planner, &mut self.ports);
-                self.wave.skip_to(position);
-                self.remaining = Some(0);
-                Ok(Attempt::Started)
+        let journey = unsafe {
+            if links.clone().all(Link::is_shared_memory) {
+                travel::<false>(call, plan, itinerary, &mut self.ports, spins)
+            } else if links.all(|link| link.is_shared_memory() || link.is_network()) {
+                return self.attempt_over_network(call, spins);
+            } else {
+                return Ok(Attempt::Unsuited);
             }
-            Err((port, fault)) => Err(self.ports.blame(port, fingerprint, fault)),
+        };
+        self.carry_on(call, journey?)
+    }
+
+    #[inline(never)]
+    unsafe fn attempt_over_network(&mut self, call: &Call, spins: u32) -> Result<Attempt> {
+        let (plan, itinerary) = self.planner.recall(call).expect("it has just been recalled");
+        // SAFETY: the caller's promise.
+        let journey = unsafe { travel::<true>(call, plan, itinerary, &mut self.ports, spins) }?;
+        let (sequence, None) = journey else { return self.carry_on(call, journey) };
+        for &(number, _) in &self.planner.programs[plan.first.program as usize].ports {
+            if self.ports.all[number as usize].link.flush() != Ok(true) {
+                let fingerprint = Fingerprint::new(&call.signature, sequence);
+                self.wave.await_port(number, fingerprint, &mut self.ports);
+                self.remaining = Some(0);
+            }
         }
+        Ok(if self.remaining.is_some() { Attempt::Started } else { Attempt::Finished })
+    }
+
+    /// Leaves what the express way has not done to a lane.
+    #[inline(always)]
+    fn carry_on(&mut self, call: &Call, (sequence, position): Travelled) -> Result<Attempt> {
+        let Some(position) = position else { return Ok(Attempt::Finished) };
+        self.wave.add(call, Some(sequence), &mut self.planner, &mut self.ports);
+        self.wave.skip_to(position);
+        self.remaining = Some(0);
+        Ok(Attempt::Started)
     }
 
     /// Moves the oldest group along. There is one.
@@ -211,5 +221,32 @@ impl Engine {
         let mut obstacles = self.wave.obstacles(&self.planner, &mut self.ports)?;
         obstacles.extend(self.transfers.obstacles(&self.planner, &mut self.ports)?);
         Ok(obstacles)
+    }
+}
+
+/// A call's sequence number, and the step and repetition at which it left the express way.
+type Travelled = (u64, Option<(u32, u32)>);
+
+/// Records `call` and runs it the express way.
+///
+/// # Safety
+/// As [`Engine::submit`].
+#[inline(always)]
+unsafe fn travel<const FLUSHES: bool>(
+    call: &Call,
+    plan: &Plan,
+    itinerary: &Itinerary,
+    ports: &mut Ports,
+    spins: u32,
+) -> Result<Travelled> {
+    let sequence = ports.journal.record_collective(call, (&plan.choice).into());
+    let plain = Fingerprint::new(&call.signature, sequence);
+    let (fingerprint, reducer, protocol) =
+        (plan.stamp.on(plain), &plan.reducer, plan.choice.protocol);
+    let journey = Journey { call, fingerprint, reducer, protocol, spins, flushes: FLUSHES };
+    // SAFETY: the caller's promise.
+    match unsafe { itinerary.run(&journey, &mut ports.all) } {
+        Ok(position) => Ok((sequence, position)),
+        Err((port, fault)) => Err(ports.blame(port, plain, fault)),
     }
 }

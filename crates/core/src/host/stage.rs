@@ -89,6 +89,12 @@ impl Stage {
         self.lanes[0].skip_to(position);
     }
 
+    /// Has the stage last until a port that the express way used for `call` is settled.
+    pub(super) fn await_port(&mut self, number: u32, call: Fingerprint, ports: &mut Ports) {
+        ports.all[number as usize].user = Some(call);
+        self.ports.push(number);
+    }
+
     #[inline]
     fn add_part(&mut self, task: &Task, part: &Part, planner: &Planner, ports: &mut Ports) {
         let program = &planner.programs[part.program as usize];

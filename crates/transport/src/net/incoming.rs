@@ -3,14 +3,18 @@
 use super::frame::{COPIED, HEADER_BYTES, Header, LENT, Mark, NO_SLICE, frame_bytes};
 use super::pool::Pool;
 use crate::{SLOTS, Slice};
-use ferrule_net::{Error, ErrorKind, Properties, Receiver, Request, Result};
+use ferrule_base::Fingerprint;
+use ferrule_net::{Buffer, Error, ErrorKind, Properties, Receiver, Request, Result};
 use std::collections::VecDeque;
+
+/// The buffer of the pool that a message is received into. `None` is the link's user's memory.
+type Place = Option<usize>;
 
 struct Arrived {
     header: Header,
-    /// Where the payload lies in the pool.
-    buffer: usize,
-    offset: usize,
+    place: Place,
+    /// The payload's address.
+    data: usize,
 }
 
 pub(super) struct Incoming {
@@ -21,7 +25,9 @@ pub(super) struct Incoming {
     pool: Pool,
     /// Receives to keep posted.
     depth: usize,
-    posted: VecDeque<(usize, Request)>,
+    posted: VecDeque<(Place, Buffer, Request)>,
+    /// Where the user would like the next slice, if it is of this call and as long.
+    wish: Option<(Fingerprint, Buffer)>,
     /// The header of a lent slice, whose payload is the next message.
     announced: Option<Header>,
     arrived: VecDeque<Arrived>,
@@ -42,6 +48,7 @@ impl Incoming {
             pool: Pool::new(slot_bytes),
             depth: 0,
             posted: VecDeque::with_capacity(SLOTS as usize),
+            wish: None,
             announced: None,
             arrived: VecDeque::with_capacity(SLOTS as usize),
             released: 0,
@@ -92,21 +99,38 @@ impl Incoming {
     }
 
     pub(super) fn slice(&self) -> Slice {
-        let &Arrived { header, buffer, offset } = &self.arrived[0];
+        let &Arrived { header, data, .. } = &self.arrived[0];
         Slice {
-            data: self.pool.address(buffer, offset),
+            data: std::ptr::with_exposed_provenance(data),
             bytes: header.bytes as usize,
             fingerprint: header.fingerprint,
         }
     }
 
     pub(super) fn release(&mut self) {
-        let Arrived { header, buffer, .. } = self.arrived.pop_front().expect("a slice was taken");
+        let Arrived { header, place, .. } = self.arrived.pop_front().expect("a slice was taken");
+        self.wish = None;
         self.released += 1;
         self.loan_returned |= header.kind == LENT;
-        if self.arrived.front().is_none_or(|next| next.buffer != buffer) {
-            self.pool.put(buffer);
+        if self.arrived.front().is_none_or(|next| next.place != place) {
+            self.recycle(place);
         }
+    }
+
+    fn recycle(&mut self, place: Place) {
+        place.into_iter().for_each(|index| self.pool.put(index));
+    }
+
+    /// See [`Link::wish`](crate::Link::wish). The back end pins nothing.
+    pub(super) fn wish(&mut self, fingerprint: Fingerprint, to: Buffer) {
+        self.wish = Some((fingerprint, to));
+    }
+
+    /// The user's memory, if the next message is just the slice that it is meant for.
+    fn wished_for(&self) -> Option<Buffer> {
+        let ((call, to), header) = (self.wish?, self.announced?);
+        let is_next = self.arrived.is_empty() && self.posted.is_empty();
+        (is_next && (header.fingerprint, header.bytes as usize) == (call, to.len)).then_some(to)
     }
 
     pub(super) fn is_working(&self) -> bool {
@@ -120,17 +144,18 @@ impl Incoming {
 
     fn receive(&mut self) -> Result<bool> {
         self.post()?;
-        let (Some(receiver), Some(&(buffer, request))) = (&mut self.receiver, self.posted.front())
+        let (Some(receiver), Some(&(place, buffer, request))) =
+            (&mut self.receiver, self.posted.front())
         else {
             return Ok(false);
         };
         let Some(len) = receiver.test(request)? else { return Ok(false) };
         self.posted.pop_front();
-        self.unpack(buffer, len.min(self.pool.message_bytes())).ok_or_else(|| {
+        self.unpack(place, buffer.ptr, len.min(buffer.len)).ok_or_else(|| {
             Error::new(ErrorKind::Truncated, "the network delivered a damaged message")
         })?;
-        if self.arrived.back().is_none_or(|last| last.buffer != buffer) {
-            self.pool.put(buffer);
+        if self.arrived.back().is_none_or(|last| last.place != place) {
+            self.recycle(place);
         }
         if self.depth > 1 {
             self.fault = self.post().err();
@@ -139,16 +164,24 @@ impl Incoming {
     }
 
     fn post(&mut self) -> Result<()> {
-        let Some(receiver) = &mut self.receiver else { return Ok(()) };
         while self.posted.len() < self.depth {
-            let lacking = |error: crate::Error| Error::new(ErrorKind::System, error.to_string());
-            let index = self.pool.take().map_err(lacking)?;
-            let buffer = self.pool.buffer(index, self.pool.message_bytes(), &mut **receiver);
-            // SAFETY: the buffer is out of the pool, and left alone, until the request is done.
-            match buffer.and_then(|buffer| unsafe { receiver.irecv(buffer) }) {
-                Ok(Some(request)) => self.posted.push_back((index, request)),
+            let wished_for = self.wished_for();
+            let Some(receiver) = &mut self.receiver else { break };
+            let (place, buffer) = match wished_for {
+                Some(buffer) => (None, Ok(buffer)),
+                None => {
+                    let lacking =
+                        |why: crate::Error| Error::new(ErrorKind::System, why.to_string());
+                    let (index, len) =
+                        (self.pool.take().map_err(lacking)?, self.pool.message_bytes());
+                    (Some(index), self.pool.buffer(index, len, &mut **receiver))
+                }
+            };
+            // SAFETY: the buffer is out of the pool, or given up by the user, until the request is done.
+            match buffer.and_then(|buffer| Ok((buffer, unsafe { receiver.irecv(buffer) }?))) {
+                Ok((buffer, Some(request))) => self.posted.push_back((place, buffer, request)),
                 refusal => {
-                    self.pool.put(index);
+                    self.recycle(place);
                     return refusal.map(drop);
                 }
             }
@@ -156,17 +189,18 @@ impl Incoming {
         Ok(())
     }
 
-    fn unpack(&mut self, buffer: usize, len: usize) -> Option<()> {
+    fn unpack(&mut self, place: Place, start: *mut u8, len: usize) -> Option<()> {
+        let data = start.expose_provenance();
         if let Some(header) = self.announced.take_if(|header| header.bytes as usize <= len) {
-            self.arrived.push_back(Arrived { header, buffer, offset: 0 });
+            self.arrived.push_back(Arrived { header, place, data });
             return Some(());
         }
         let mut offset = 0;
         while offset + HEADER_BYTES <= len && self.announced.is_none() {
             // SAFETY: it is within the message, aligned, and any bits are a header.
-            let header = unsafe { self.pool.address(buffer, offset).cast::<Header>().read() };
+            let header = unsafe { start.add(offset).cast::<Header>().read() };
             let waiting = self.arrived.len() as u64;
-            let payload = offset + HEADER_BYTES;
+            let data = data + offset + HEADER_BYTES;
             offset += frame_bytes(if header.kind == COPIED { header.bytes as usize } else { 0 });
             if header.number != self.released + waiting || waiting > SLOTS || offset > len {
                 return None;
@@ -174,7 +208,7 @@ impl Incoming {
             self.hear(header.acknowledged);
             match header.kind {
                 NO_SLICE => {}
-                COPIED => self.arrived.push_back(Arrived { header, buffer, offset: payload }),
+                COPIED => self.arrived.push_back(Arrived { header, place, data }),
                 LENT => self.announced = Some(header),
                 _ => return None,
             }
@@ -188,9 +222,9 @@ impl Incoming {
     /// What has arrived stays; what is on its way is lost.
     pub(super) fn disconnect(&mut self) {
         if let Some(receiver) = self.receiver.take() {
-            self.pool.close(receiver, |index| self.posted.iter().any(|(it, _)| *it == index));
+            self.pool.close(receiver, |index| self.posted.iter().any(|it| it.0 == Some(index)));
         }
-        self.posted.drain(..).for_each(|(index, _)| self.pool.put(index));
+        self.posted.drain(..).filter_map(|it| it.0).for_each(|index| self.pool.put(index));
         self.fault = None;
     }
 

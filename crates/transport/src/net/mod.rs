@@ -18,6 +18,7 @@ pub(crate) use session::{Route, is_first_warning};
 use crate::process::{Generation, lock};
 use crate::{Result, SLOTS, Slice};
 use ferrule_base::{Fingerprint, Protocol};
+use ferrule_net::{Buffer, Region};
 use session::Session;
 use std::time::{Duration, Instant};
 
@@ -48,6 +49,7 @@ impl NetLink {
         Duration::from_millis(if self.lends { 2000 } else { 500 })
     }
 
+    #[inline(always)]
     fn with<T>(&mut self, work: impl FnOnce(&mut Session) -> T) -> T {
         work(lock(&self.session).as_mut().expect("only dropping the link ends its session"))
     }
@@ -88,6 +90,13 @@ impl NetLink {
             true => Ok(session.incoming.has_slice()),
             false => receive_until(session, |session| session.incoming.has_slice()),
         })
+    }
+
+    pub(crate) fn wish(&mut self, fingerprint: Fingerprint, to: *mut u8, bytes: usize) {
+        if self.can_lend(to, bytes) {
+            let to = Buffer::new(to, bytes, Region::NONE);
+            self.with(|session| session.incoming.wish(fingerprint, to));
+        }
     }
 
     pub(crate) fn take(&mut self) -> Result<Slice> {
@@ -132,20 +141,27 @@ fn is_acknowledged(session: &mut Session, slices: u64) -> Result<bool> {
 }
 
 /// Takes in messages until `is_enough`, which it says, or there are no more.
+#[inline(always)]
 fn receive_until(session: &mut Session, is_enough: impl Fn(&Session) -> bool) -> Result<bool> {
     while !is_enough(session) {
         if session.incoming.poll() {
             continue;
         }
-        if session.is_healthy() {
-            return Ok(false);
-        }
-        session.mend(Instant::now());
-        let is_enough = is_enough(session);
-        let is_stranded = !is_enough && !session.may_receive();
-        return session.lost.as_ref().filter(|_| is_stranded).cloned().map_or(Ok(is_enough), Err);
+        return if session.is_healthy() {
+            Ok(false)
+        } else {
+            receive_in_trouble(session, &is_enough)
+        };
     }
     Ok(true)
+}
+
+#[cold]
+fn receive_in_trouble(session: &mut Session, is_enough: &dyn Fn(&Session) -> bool) -> Result<bool> {
+    session.mend(Instant::now());
+    let is_enough = is_enough(session);
+    let is_stranded = !is_enough && !session.may_receive();
+    session.lost.as_ref().filter(|_| is_stranded).cloned().map_or(Ok(is_enough), Err)
 }
 
 /// A rank may leave once its links are settled, so none is while it may have to send again.
