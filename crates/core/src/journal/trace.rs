@@ -64,7 +64,7 @@ pub(crate) fn open(pattern: &str) -> Result<()> {
         ferrule_transport::Error::system(format_args!("write FERRULE_TRACE={path}"), cause)
     })?;
     let name = format!("{}:{}", log::host_name(), std::process::id());
-    let process = stable_hash(name.as_bytes()) as u32 >> 1;
+    let process = stable_hash(name.as_bytes()) as u32 >> 2;
     let name = Quoted(&name);
     emit(format_args!(
         r#""ph":"M","pid":{process},"name":"process_name","args":{{"name":{name}}}"#
@@ -190,7 +190,8 @@ impl Tracks {
         let &Output { clock, process, .. } = lock(&trace.output).as_ref()?;
         let [collectives, transfers, waits] =
             ["collectives", "sends and receives", "waits"].map(|row| {
-                let number = trace.tracks.fetch_add(1, Ordering::Relaxed) + 1;
+                // Viewers take these for thread ids, which differ between processes.
+                let number = process + trace.tracks.fetch_add(1, Ordering::Relaxed) + 1;
                 let name = format_args!("rank {rank} of comm {communicator:#x}: {row}");
                 let place = format_args!(r#""pid":{process},"tid":{number}"#);
                 emit(format_args!(

@@ -328,7 +328,8 @@ impl Session {
     fn give_up(&mut self, why: Error) -> Error {
         self.close();
         let theirs = why.context(self.route.mailbox.describe(self.route.mailbox.rank()));
-        self.tell(&Word::GivenUp(theirs));
+        // What went wrong on this rank's own machine is a remote error to the peer.
+        self.tell(&Word::GivenUp(Error::new(ErrorKind::Remote, theirs)));
         why
     }
 
