@@ -278,11 +278,20 @@ pub(super) struct Job {
 impl Job {
     /// Processes with no communicator yet. `{}` in a setting stands for the job's folder.
     pub(super) fn start(fabric: Fabric, size: usize, settings: &[(&str, &str)]) -> Result<Self> {
+        Self::launch(fabric, vec![Command::new; size], settings)
+    }
+
+    /// As [`Self::start`], with each rank's way to run a program.
+    pub(super) fn launch(
+        fabric: Fabric,
+        launchers: impl IntoIterator<Item = impl FnOnce(&'static Path) -> Command>,
+        settings: &[(&str, &str)],
+    ) -> Result<Self> {
         static JOBS: AtomicU32 = AtomicU32::new(0);
         let name = format!("job-{}-{}", std::process::id(), JOBS.fetch_add(1, Ordering::Relaxed));
         let mut job = Self { ranks: Vec::new(), folder: harness::scratch(&name)? };
-        for rank in 0..size {
-            let mut command = harness::as_client(Command::new(program()?), &dist("lib")?);
+        for (rank, launcher) in launchers.into_iter().enumerate() {
+            let mut command = harness::as_client(launcher(program()?), &dist("lib")?);
             fabric.arrange(&mut command, rank)?;
             for (name, value) in settings {
                 command.env(name, value.replace("{}", &job.folder.to_string_lossy()));

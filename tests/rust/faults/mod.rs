@@ -46,6 +46,7 @@ pub(crate) fn tests() -> Vec<Trial> {
     let once = on!(
         [HostShm],
         seeing::status_shows_an_init_and_a_frozen_rank,
+        seeing::status_finds_a_job_by_itself_and_reaches_other_hosts,
         seeing::status_is_for_the_same_user_only,
         seeing::bad_settings_for_looking_inside_are_refused,
     );

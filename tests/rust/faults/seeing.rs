@@ -1,8 +1,9 @@
 //! Seeing inside a job: dumps, `ferrule status`, the log and the trace.
 
 use super::job::{Fabric, Job, ask_each, code, eventually, holds};
-use crate::harness::{Missing, run, tool};
+use crate::harness::{Missing, dist, run, tool};
 use anyhow::{Context, Result, ensure};
+use ferrule_testbed::Layout;
 use regex_lite::Regex;
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
@@ -23,14 +24,17 @@ pub(super) fn a_dump_has_the_last_256_calls(fabric: Fabric) -> Result<()> {
         job.all(&format!("allreduce {count}"))?;
     }
     rank.tell("recv 5 1")?;
-    let dump = eventually(|| {
+    let before = eventually(|| {
         let before = rank.log().len();
         rank.signal(libc::SIGUSR1);
-        let dump = eventually(|| {
-            Ok(rank.log()[before..].split_once("dump on").context("no dump")?.1.to_owned())
-        })?;
-        holds(&dump, &["sends and receives: ", "s of waiting for rank 1 in SendRecv(20 bytes)"])
-            .map(|()| dump)
+        eventually(|| holds(&rank.log()[before..], &["dump on", "as call 250 to 269: "]))?;
+        let words = ["sends and receives: ", "s of waiting for rank 1 in SendRecv(20 bytes)"];
+        holds(&rank.log()[before..], &words).map(|()| before)
+    })?;
+    // The file may have been read while the dump was being written.
+    let dump = eventually(|| {
+        let dump = rank.log().split_off(before);
+        holds(&dump, &["Recv(20 bytes, from rank 1) as call 0"]).map(|()| dump)
     })?;
     holds(
         &dump,
@@ -40,7 +44,6 @@ pub(super) fn a_dump_has_the_last_256_calls(fabric: Fabric) -> Result<()> {
             "270 collectives so far; the last 256 calls",
             "AllReduce(16 x int32, sum) as call 15: sendbuff 0x",
             "AllReduce(251 x int32, sum) as call 250 to 269: ",
-            "Recv(20 bytes, from rank 1) as call 0",
         ],
     )?;
     ensure!(!dump.contains("(15 x int32"), "{dump}");
@@ -131,6 +134,22 @@ pub(super) fn status_shows_an_init_and_a_frozen_rank(fabric: Fabric) -> Result<(
     )?;
     peer.signal(libc::SIGKILL);
     eventually(|| holds(&run(&mut rank.status_command(&[])?)?, &["gone"]))
+}
+
+pub(super) fn status_finds_a_job_by_itself_and_reaches_other_hosts(fabric: Fabric) -> Result<()> {
+    let cluster = Layout::hosts(2).start().map_err(|_| Missing("needs network namespaces"))?;
+    let ferrule = dist("bin/ferrule")?;
+    let status = || run(cluster.host(0).command("timeout").arg("120").arg(&ferrule).arg("status"));
+    holds(&status()?, &["None of your processes"])?;
+
+    let hosts = [0, 0, 1].map(|host| cluster.host(host));
+    let launchers = hosts.map(|host| move |program| host.command(program));
+    let job = Job::launch(fabric, launchers, &[("NCCL_SOCKET_IFNAME", "eth0")])?;
+    job.init()?;
+    job.all("work 5")?;
+    job.all_but(2).iter().try_for_each(|rank| rank.tell("allreduce 9"))?;
+    let lags = format!("Rank 2 (host host1, pid {}) lags by 1 collective", job.ranks[2].pid());
+    eventually(|| holds(&status()?, &["3 ranks", &lags]))
 }
 
 pub(super) fn status_is_for_the_same_user_only(fabric: Fabric) -> Result<()> {

@@ -70,7 +70,7 @@ pub(super) fn run(fabrics: &[Fabric], rounds: u64, seed: u64) -> Result<Times> {
             fabric,
             size,
             victim: below("victim", size),
-            is_in_init: below("moment", 4) == 0 && !fabric.is_gpu(),
+            is_in_init: below("moment", 4) == 0,
             // From microseconds to a quarter of a second, each scale as likely as the next.
             delay: Duration::from_micros(below("delay", 64 << below("scale", 13)) as u64),
             algorithm: ["Auto", "Ring", "Tree"][below("algorithm", 3)],
