@@ -6,6 +6,9 @@ use std::process::Command;
 use crate::machine::{Undo, assert_says, bytes_sent, program, succeed};
 use crate::rig::IMPATIENT;
 
+const ONE_RAIL: [(&str, &str); 2] = [("EVEN_HCA", "rxe0"), ("ODD_HCA", "rxe1")];
+const TWO_RAILS: [(&str, &str); 2] = [("EVEN_HCA", "rxe0,rxe2"), ("ODD_HCA", "rxe1,rxe3")];
+
 /// Each rank is a process on a pretended host of its own.
 fn case(name: &str, ranks: u32) -> Command {
     let mut command = program(Path::new(env!("CARGO_TARGET_TMPDIR")).join("outside/c/cases"));
@@ -15,7 +18,7 @@ fn case(name: &str, ranks: u32) -> Command {
 }
 
 #[test]
-fn every_collective_runs_over_verbs_with_no_setting() {
+fn every_collective_runs_over_verbs_and_crosses_the_link() {
     let before = bytes_sent("veth0");
     let log = succeed(case("every_collective_between_two_kinds_of_adapter", 4).envs(ONE_RAIL));
     assert_says(&log, &["Using network IB", "dist/lib/libnccl-net-ib.so", "via NET/IB"]);
@@ -44,8 +47,16 @@ fn with_ib_turned_off_tcp_is_used_and_the_log_says_why() {
 fn when_the_only_link_goes_down_every_rank_gets_an_error_that_says_so() {
     let _mend = Undo("ip link set veth0 up");
     let mut run = case("a_fault_fails_every_rank", 2);
-    let log = succeed(run.envs(ONE_RAIL).envs(IMPATIENT).env("FAULT", "ip link set veth0 down"));
+    run.envs(ONE_RAIL).envs(IMPATIENT).env("FERRULE_NET_TIMEOUT", "3");
+    let log = succeed(run.env("FAULT", "ip link set veth0 down"));
     assert_says(log, &["port rxe0:1 went down", "is down"]);
 }
 
-const ONE_RAIL: [(&str, &str); 2] = [("EVEN_HCA", "rxe0"), ("ODD_HCA", "rxe1")];
+#[test]
+fn when_one_of_two_links_goes_down_collectives_resume_on_the_other() {
+    let (_mend, before) = (Undo("ip link set veth0 up"), bytes_sent("veth2"));
+    let mut run = case("collectives_outlive_a_fault", 3);
+    let log = succeed(run.envs(TWO_RAILS).envs(IMPATIENT).env("FAULT", "ip link set veth0 down"));
+    assert_says(log, &["port rxe0:1 went down", "failed on rxe0", "resumed on rxe2"]);
+    assert!(bytes_sent("veth2") - before > 1 << 20);
+}
