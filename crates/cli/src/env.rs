@@ -88,7 +88,7 @@ impl<'a> Finding<'a> {
 }
 
 /// What init would warn of if only this variable were set; `None` if it would fail.
-fn warnings_alone(name: &str, variable: &Variable) -> Option<Vec<String>> {
+pub(crate) fn warnings_alone(name: &str, variable: &Variable) -> Option<Vec<String>> {
     let mut alone = Variables::default();
     alone.set(name, &variable.value);
     Settings::new(alone).ok().map(|(_, warnings)| warnings)

@@ -5,6 +5,7 @@
 
 mod aggregator;
 mod bench;
+mod doctor;
 mod env;
 mod plan;
 mod plugin;
@@ -22,6 +23,7 @@ enum Command {
     Bench(bench::Args),
     Topo(topo::Args),
     Plan(plan::Args),
+    Doctor(doctor::Args),
     Env(env::Args),
     Run(run::Args),
     Status(status::Args),
@@ -37,6 +39,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(args),
         Command::Topo(args) => topo::run(args),
         Command::Plan(args) => plan::run(args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Env(args) => env::run(args),
         Command::Run(args) => run::run(args),
         Command::Status(args) => status::run(args),

@@ -1,6 +1,7 @@
 //! The `ferrule` command, run as its users run it.
 
 mod bench;
+mod doctor;
 mod env;
 mod launched;
 mod planned;

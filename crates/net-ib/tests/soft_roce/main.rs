@@ -29,3 +29,10 @@ fn the_conformance_checks_pass_over_several_queue_pairs_with_adaptive_routing() 
     check.args("--abi v6 --peer-device 1 --max-bytes 256K --timeout 120 --skip speed".split(' '));
     succeed(&mut check);
 }
+
+#[test]
+fn the_doctor_sees_the_ports_their_gids_and_the_plugin() {
+    let report = succeed(program(dist("bin/ferrule")).arg("doctor"));
+    let gid = "with GID 1 = 192.0.2.2 (RoCE v2 on veth1)";
+    machine::assert_says(report, &["the network is IB", "rxe1:1 is active", gid, "0 warnings"]);
+}
