@@ -24,7 +24,8 @@ CASE(a_rank_that_only_sends_holds_nobody_up, .bare = true) {
   comm = join_by_parity(rank);
   for (int round = 0; round < 24; round++) {
     int value = rank ? -1 : round;
-    OK(rank ? ncclRecv(&value, 1, ncclInt, 0, comm, NULL) : ncclSend(&value, 1, ncclInt, 1, comm, NULL));
+    if (rank == 0) OK(ncclSend(&value, 1, ncclInt, 1, comm, NULL));
+    else OK(ncclRecv(&value, 1, ncclInt, 0, comm, NULL));
     EQUAL(value, round);
     if (round == 3) barrier();
   }

@@ -1,10 +1,11 @@
 //! The C cases of `tests/c` on `libnccl.so.2`, which finds the plugin beside it.
 
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::machine::{Undo, assert_says, bytes_sent, program, succeed};
-use crate::rig::IMPATIENT;
+use crate::machine::{Undo, assert_says, bytes_sent, dist, program, shell, succeed};
+use crate::rig::{IMPATIENT, PLUGIN};
 
 const ONE_RAIL: [(&str, &str); 2] = [("EVEN_HCA", "rxe0"), ("ODD_HCA", "rxe1")];
 const TWO_RAILS: [(&str, &str); 2] = [("EVEN_HCA", "rxe0,rxe2"), ("ODD_HCA", "rxe1,rxe3")];
@@ -37,10 +38,25 @@ fn sends_and_receives_run_over_verbs() {
 }
 
 #[test]
-fn with_ib_turned_off_tcp_is_used_and_the_log_says_why() {
-    let log =
-        succeed(case("a_rank_that_only_sends_holds_nobody_up", 2).env("NCCL_IB_DISABLE", "1"));
-    assert_says(log, &["NCCL_IB_DISABLE turns IB off", "via NET/Socket"]);
+fn with_no_verbs_library_no_device_or_ib_turned_off_tcp_is_used_and_the_log_says_why() {
+    let falls_back = |(name, value): (&str, &str), why: &str| {
+        let log = succeed(case("a_rank_that_only_sends_holds_nobody_up", 2).env(name, value));
+        assert_says(&log, &[why, "via NET/Socket"]);
+        assert!(!log.contains("WARN"), "{log}");
+    };
+    falls_back(("NCCL_IB_DISABLE", "1"), "NCCL_IB_DISABLE turns IB off");
+
+    // A copy of the plugin that asks for a library which no system has.
+    let mut plugin = fs::read(dist(PLUGIN)).unwrap();
+    let name = plugin.windows(15).position(|name| name == b"libibverbs.so.1").unwrap();
+    plugin[name + 14] = b'9';
+    fs::write("/run/libnccl-net-ib.so", plugin).unwrap();
+    fs::copy(dist("lib/libnccl.so.2"), "/run/libnccl.so.2").unwrap();
+    falls_back(("LD_LIBRARY_PATH", "/run"), "libibverbs.so.9: cannot open");
+
+    let _show = Undo("umount /sys/class/infiniband");
+    shell("mount -t tmpfs tmpfs /sys/class/infiniband");
+    falls_back(("NCCL_IB_DISABLE", "0"), "this host has no RDMA device");
 }
 
 #[test]

@@ -56,8 +56,10 @@ fn assert_match(found: &[String], expected: &[&str]) {
     assert!(holds, "found {found:#?}, not {expected:#?}");
 }
 
+type Change = fn(&Server) -> &Server;
+
 /// Each change is made to a healthy server of its own.
-fn assert_each(name: &str, cases: &[(fn(&Server) -> &Server, &[&str])]) {
+fn assert_each(name: &str, cases: &[(Change, &[&str])]) {
     for (change, expected) in cases {
         assert_finds(&mut doctor(change(&Server::new(name)), "--json"), expected);
     }
