@@ -13,7 +13,6 @@ import ferrule
 
 NAME = f"ferrule-{ferrule.__version__}"
 EXAMPLES = "share/doc/ferrule/examples/c"
-IB_PLUGIN = "libnccl-net-ib.so"
 ONE_PROCESS = "".join(f"rank {rank}: sum 10\n" for rank in range(4))
 
 
@@ -118,8 +117,8 @@ def too_new(file: Path) -> list[str]:
     versions = set(re.findall(r"Name: (GLIBC_\S+)", run("readelf", "--version-info", file)))
     needs = [name for name in versions if not re.fullmatch(r"GLIBC_2\.(1?\d|2[0-8])(\.\d+)?", name)]
     libraries = re.findall(r"\(NEEDED\).*\[(.*)\]", run("readelf", "--dynamic", file))
-    allowed = r"lib(c|m|dl|rt|util|pthread)\.|ld-" + r"|libibverbs\." * (file.name == IB_PLUGIN)
-    needs += [name for name in libraries if not re.match(allowed, name)]
+    glibc = r"lib(c|m|dl|rt|util|pthread)\.|ld-"
+    needs += [name for name in libraries if not re.match(glibc, name)]
     # A linker leaves a function that the old glibc lacks undefined, and without a version.
     symbols = re.findall(r"GLOBAL +DEFAULT +UND (\S+)", run("readelf", "--dyn-syms", "-W", file))
     return needs + [name for name in symbols if not re.match(r".*@|_?Py", name)]
