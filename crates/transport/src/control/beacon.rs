@@ -56,8 +56,13 @@ impl Rendezvous {
 
 impl fmt::Display for Rendezvous {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ports: Vec<_> = self.ports.iter().map(u16::to_string).collect();
-        write!(f, "{}, port {}", self.host, ports.join(" or "))
+        match self.ports[..] {
+            [first, _, ..] => {
+                write!(f, "{}, one of {} ports from {first}", self.host, self.ports.len())
+            }
+            [port] => write!(f, "{}, port {port}", self.host),
+            [] => f.write_str(&self.host),
+        }
     }
 }
 

@@ -65,6 +65,9 @@ pub(super) struct Dial {
     /// When the peer's host last gave a sign of life.
     since: Time,
     patience: Option<Time>,
+    /// When a try last failed, and the longest that the next failure can take while we run.
+    last_failure: Time,
+    longest_gap: Time,
 }
 
 impl Dial {
@@ -113,7 +116,8 @@ impl Dial {
             Attempt { route, is_sure, state, was_answered: false, failures: 0, fault: None }
         };
         let attempts = routes.into_iter().zip(0..).map(attempt).collect();
-        Ok(Self { attempts, since: now, patience: site.patience() })
+        let longest_gap = site.silence_limit() * 2 + PAUSES.1 * 3;
+        Ok(Self { attempts, since: now, patience: site.patience(), last_failure: now, longest_gap })
     }
 
     pub(super) fn deadline(&self) -> Option<Time> {
@@ -138,10 +142,13 @@ impl Dial {
         }
     }
 
-    /// Notes a failure, and gives the reason if the peer must now be given up. Only a failure ends
-    /// a dial, never the clock alone, so this process may be frozen for any time.
+    /// Notes a failure, and gives the reason if the peer must now be given up.
     pub(super) fn failed(&mut self, socket: SocketId, fault: Fault, now: Time) -> Option<Error> {
         let attempt = self.attempts.iter_mut().find(|each| each.socket() == Some(socket))?;
+        if now - std::mem::replace(&mut self.last_failure, now) > self.longest_gap {
+            // This process has been frozen, which says nothing of the peer.
+            self.since = now;
+        }
         let was_answered = attempt.state == State::Greeting(socket);
         let is_closed = match fault {
             Fault::Ours(error) => return Some(error),

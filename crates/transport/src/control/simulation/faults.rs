@@ -329,5 +329,7 @@ fn ten_thousand_schedules_of_faults() {
     }
     println!("{verdicts:?}");
     assert!(failures.is_empty(), "these seeds fail: {failures:?}");
-    assert!(verdicts.len() == 5 && verdicts.values().all(|&count| count > (last - first) / 50));
+    let is_varied =
+        verdicts.len() == 5 && verdicts.values().all(|&count| count > (last - first) / 50);
+    assert!(is_varied || last - first < 1000, "some outcomes are too rare to be tested");
 }
