@@ -9,7 +9,7 @@ use crate::dist::{self, locked};
 use crate::release::Release;
 use crate::shell::{self, cargo};
 use crate::{gpu_bundle, ptx};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -28,14 +28,18 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let slow = args.slow || dist::in_ci();
     let outcome = if args.quick { quick(&mut stages) } else { full(&mut stages, slow) };
     stages.summarise();
-    outcome
+    outcome?;
+    let failed = Vec::from_iter(stages.0.iter().filter(|stage| !stage.2).map(|stage| stage.0));
+    ensure!(failed.is_empty(), "failed: {}", failed.join("; "));
+    Ok(())
 }
 
 fn quick(stages: &mut Stages) -> Result<()> {
-    lint_rust(stages)?;
+    lint_rust(stages);
     stages.run("dist", dist::build)?;
     // Without CI, tests that need something installed skip rather than fail.
-    stages.run("tests", || shell::run(cargo_test().env_remove("CI")))
+    stages.check("tests", || shell::run(cargo_test().env_remove("CI")));
+    Ok(())
 }
 
 fn full(stages: &mut Stages, slow: bool) -> Result<()> {
@@ -45,14 +49,14 @@ fn full(stages: &mut Stages, slow: bool) -> Result<()> {
         command.args(["-m", name]).env("PYTHONPATH", &tools.linters).current_dir(shell::root());
         command
     };
-    stages.run("ruff", || {
+    stages.check("ruff", || {
         shell::run(linter("ruff").arg("check"))?;
         shell::run(linter("ruff").args(["format", "--check"]))
-    })?;
-    stages.run("mypy", || shell::run(&mut linter("mypy")))?;
-    lint_rust(stages)?;
-    stages.run("PTX", ptx::check)?;
-    stages.run("library crates", crates::check)?;
+    });
+    stages.check("mypy", || shell::run(&mut linter("mypy")));
+    lint_rust(stages);
+    stages.check("PTX", ptx::check);
+    stages.check("library crates", crates::check);
     let release = stages.run("install zig", Release::portable)?;
     stages.run("dist", || dist::build_as(&release))?;
 
@@ -63,23 +67,23 @@ fn full(stages: &mut Stages, slow: bool) -> Result<()> {
         command
     };
     stages.run("build tests", || shell::run(tests().arg("--no-run")))?;
-    stages.run("tests", || shell::run(&mut tests()))?;
-    stages.run("wheel and packages", || installed::check(&release, &[]))?;
-    stages.run("GPU bundle, simulated", || gpu_bundle::check(&release))?;
-    stages.run("Soft-RoCE, in a VM", || crate::rdma::check(&release))?;
+    stages.check("tests", || shell::run(&mut tests()));
+    stages.check("wheel and packages", || installed::check(&release, &[]));
+    stages.check("GPU bundle, simulated", || gpu_bundle::check(&release));
+    stages.check("Soft-RoCE, in a VM", || crate::rdma::check(&release));
     if slow {
-        stages.run("slow tests", || shell::run(tests().args(["--tests", "--", "--ignored"])))?;
+        stages.check("slow tests", || shell::run(tests().args(["--tests", "--", "--ignored"])));
     }
     Ok(())
 }
 
-fn lint_rust(stages: &mut Stages) -> Result<()> {
-    stages.run("rustfmt", || shell::run(cargo().args(["fmt", "--all", "--check"])))?;
-    stages.run("crate rows", rows::check)?;
-    stages.run("clippy", || {
+fn lint_rust(stages: &mut Stages) {
+    stages.check("rustfmt", || shell::run(cargo().args(["fmt", "--all", "--check"])));
+    stages.check("crate rows", rows::check);
+    stages.check("clippy", || {
         let clippy = ["clippy", "--workspace", "--all-targets"];
         shell::run(cargo().args(clippy).args(locked()).args(["--", "--deny", "warnings"]))
-    })
+    });
 }
 
 /// All tests and doctests, kept off the machine's real networks.
@@ -95,6 +99,13 @@ fn cargo_test() -> Command {
 struct Stages(Vec<(&'static str, Duration, bool)>);
 
 impl Stages {
+    /// Runs a stage that the later ones can do without, so that one run shows all that fails.
+    fn check(&mut self, name: &'static str, work: impl FnOnce() -> Result<()>) {
+        if let Err(error) = self.run(name, work) {
+            eprintln!("{error:#}");
+        }
+    }
+
     fn run<T>(&mut self, name: &'static str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         eprintln!("==> {name}");
         let start = Instant::now();
