@@ -127,10 +127,9 @@ fn enter(address: &str, hello: Hello, secret: &Secret) -> io::Result<(Socket, u3
 fn connect(address: SocketAddr) -> io::Result<Socket> {
     let domain = Domain::for_address(address);
     let socket = Socket::open(|| socket2::Socket::new(domain, Type::STREAM, None))?;
-    socket.tune(address)?;
+    wire::tune(socket.get()?)?;
     socket.get()?.connect_timeout(&address.into(), PATIENCE)?;
     socket.get()?.set_read_timeout(Some(PATIENCE))?;
-    wire::keep_alive(socket.get()?)?;
     Ok(socket)
 }
 

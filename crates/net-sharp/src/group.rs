@@ -53,14 +53,6 @@ impl Member {
     pub(crate) fn new(streams: Vec<Stream>, speed_mbps: u32) -> Self {
         Self { streams, turn: 0, requests: VecDeque::new(), oldest: 0, speed_mbps }
     }
-
-    fn each_stream(&mut self, step: impl Fn(&mut Stream) -> io::Result<()>) -> Result<()> {
-        self.streams.iter_mut().try_for_each(|stream| {
-            step(stream).map_err(|cause| {
-                Error::new(ErrorKind::Closed, format!("aggregator {}: {cause}", stream.address))
-            })
-        })
-    }
 }
 
 impl Group for Member {
@@ -85,10 +77,11 @@ impl Group for Member {
             let header = Header::piece(length.min(send.len - start), reduction, send.tag);
             let (send, receive) = (send.ptr.wrapping_add(start), receive.ptr.wrapping_add(start));
             self.streams[self.turn].pieces.push_back(Piece { request, header, send, receive });
+            // At once, so that the pieces leave in turn too.
+            self.streams[self.turn].advance(Stream::send)?;
             self.turn = (self.turn + 1) % self.streams.len();
         }
         self.requests.push_back(send.len);
-        self.each_stream(Stream::send)?;
         Ok(Some(Request(request)))
     }
 
@@ -107,7 +100,10 @@ impl Connection for Member {
             streams.iter().filter_map(|one| one.pieces.front()).any(|next| next.request == request)
         };
         if is_pending(&self.streams) {
-            self.each_stream(|stream| stream.send().and_then(|()| stream.receive()))?;
+            for stream in &mut self.streams {
+                stream.advance(Stream::send)?;
+                stream.advance(Stream::receive)?;
+            }
             if is_pending(&self.streams) {
                 return Ok(None);
             }
@@ -121,6 +117,12 @@ impl Stream {
     pub(crate) fn new(socket: Socket, address: &str) -> Self {
         let (pieces, sent, answer, received) = Default::default();
         Self { socket, address: address.into(), pieces, sent, answer, received }
+    }
+
+    fn advance(&mut self, step: fn(&mut Self) -> io::Result<()>) -> Result<()> {
+        step(self).map_err(|cause| {
+            Error::new(ErrorKind::Closed, format!("aggregator {}: {cause}", self.address))
+        })
     }
 
     fn send(&mut self) -> io::Result<()> {

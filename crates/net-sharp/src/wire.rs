@@ -149,8 +149,14 @@ pub(crate) fn resolve(text: &str) -> io::Result<impl Iterator<Item = SocketAddr>
         .to_socket_addrs()
 }
 
-/// Has the kernel end the connection if the peer's host is silent for half a minute.
-pub(crate) fn keep_alive(socket: &socket2::Socket) -> io::Result<()> {
+/// Sets the options of either end. The kernel is to end the connection if the peer's host is silent
+/// for half a minute.
+pub(crate) fn tune(socket: &socket2::Socket) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    // BBR paces each stream by its own guess at its share, and a job goes at the pace of the slowest.
+    if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+        let _ = socket.set_tcp_congestion(b"cubic").or_else(|_| socket.set_tcp_congestion(b"reno"));
+    }
     let probes = socket2::TcpKeepalive::new().with_time(Duration::from_secs(10));
     socket.set_tcp_keepalive(&probes.with_interval(Duration::from_secs(5)).with_retries(4))
 }

@@ -94,7 +94,7 @@ impl Socket {
     }
 
     /// Sets the options of a socket that carries messages to or from `peer`.
-    pub fn tune(&self, peer: SocketAddr) -> io::Result<()> {
+    pub(crate) fn tune(&self, peer: SocketAddr) -> io::Result<()> {
         let socket = self.get()?;
         if peer.ip().is_loopback() {
             // Nothing is congested here, and BBR's pacing would only add timers.

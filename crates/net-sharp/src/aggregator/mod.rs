@@ -218,8 +218,7 @@ impl Stranger {
     fn greet((stream, address): (TcpStream, SocketAddr)) -> io::Result<Self> {
         let nonce = Token::random().map_err(io::Error::other)?;
         stream.set_nonblocking(true)?;
-        stream.set_nodelay(true)?;
-        wire::keep_alive(&SockRef::from(&stream))?;
+        wire::tune(&SockRef::from(&stream))?;
         send(&stream, &[&MAGIC[..], &nonce.0].concat())?;
         let (since, hello) = (Instant::now(), [0; Hello::BYTES]);
         Ok(Self { stream, address, since, nonce, hello, filled: 0 })
