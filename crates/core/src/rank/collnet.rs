@@ -205,7 +205,10 @@ impl Enrolling {
         let bandwidth = payload_rate(ports_mbps.min(speed_mbps.into()));
         info!(Init, "CollNet: {channels} channels, {bandwidth:.3} GB/s for each host");
         let slot_bytes = slot_bytes as u64;
-        terms.collnet = Some(CollNet { channels, period, bandwidth, operators, slot_bytes });
+        // Only a server has a limit of its own.
+        let is_server = speed_mbps < u32::MAX;
+        terms.collnet =
+            Some(CollNet { channels, period, bandwidth, operators, is_server, slot_bytes });
 
         let next = (self.member(terms) + 1) % self.heads[0].len();
         let channels = channels_of(&self.heads, terms.rank).map(|number| Channel(number as u32));

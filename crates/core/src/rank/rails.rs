@@ -37,7 +37,9 @@ impl Ports {
         let fastest = (0..all.len()).filter(|&device| speed(device) == speed_mbps);
         let devices: Vec<_> = fastest.take(Channel::LIMIT as usize / 2).collect();
         let first = &all[devices[0]];
-        let (latency_us, copies) = (first.latency_us, !first.registration_pins);
+        let copies = !first.registration_pins;
+        let latency_us =
+            first.latency_us.max(if copies { Link::ETHERNET } else { Link::RDMA }.latency);
         Ok(Self { devices, speed_mbps, latency_us, copies, may_cross: settings.cross_nic })
     }
 }
@@ -74,7 +76,7 @@ impl Rails {
             payload_rate(ports.speed_mbps).min(most) * count as f32 / channels_a_port as f32
         };
         let bandwidth = all.iter().map(rate).fold(f32::MAX, f32::min);
-        let latency = all.iter().map(|ports| ports.latency_us).fold(Link::TCP.latency, f32::max);
+        let latency = all.iter().map(|ports| ports.latency_us).fold(0.0, f32::max);
 
         let mut seen = vec![0; terms.host_count() as usize];
         let place = |&host: &u32| {

@@ -38,6 +38,8 @@ impl Link {
     pub const SHARED_MEMORY: Self = Self { kind: LinkKind::Shm, latency: 0.15, bandwidth: 25.0 };
     /// TCP, as fast as a core drives it. Lower the bandwidth to that of a slower wire.
     pub const TCP: Self = Self { kind: LinkKind::Net, latency: 7.0, bandwidth: 4.0 };
+    /// TCP between hosts, through their NICs' queues and a switch.
+    pub const ETHERNET: Self = Self { latency: 20.0, ..Self::TCP };
     /// An A100's NVLinks.
     pub const NVLINK: Self = Self { kind: LinkKind::P2p, latency: 0.7, bandwidth: 240.0 };
     /// GPUs that meet in host memory, over PCIe 4.
@@ -57,6 +59,8 @@ pub struct CollNet {
     pub bandwidth: f32,
     /// For each [`DataType`], bit `n` says that it does the [`OpKind`] numbered `n`.
     pub operators: [u8; DataType::ALL.len()],
+    /// Whether it takes the hosts' slices one after another, where a switch takes all at once.
+    pub is_server: bool,
     /// The most payload in one of its slices.
     pub slot_bytes: u64,
 }

@@ -3,6 +3,9 @@
 //! ```text
 //! time = the call + waiting for hops + handling slices + moving bytes
 //! ```
+//!
+//! Where host ranks have other slices to work on while a wire drains, only the longer of the two
+//! counts.
 
 use super::load::Load;
 use super::tuning::*;
@@ -39,6 +42,8 @@ impl Times {
         }
         let tree = method.algorithm == Algorithm::Tree;
         let chained = matches!(method.algorithm, Algorithm::Hierarchical | Algorithm::CollNetChain);
+        // A host rank's kernel keeps a wire full, whatever the rank is waiting for.
+        let wire = if network && machine.kind == RankKind::Host { Some(efficiency) } else { None };
         if tree || (chained && !network) {
             efficiency *= tuning.tree_efficiency;
         }
@@ -54,12 +59,16 @@ impl Times {
         };
         Self {
             hop: link.latency + hop,
-            slice: if network {
-                tuning.network_slice.min(link.latency)
-            } else {
-                tuning.memory_slice
+            slice: match (network, machine.kind) {
+                (false, _) => tuning.memory_slice,
+                // Most of a message's time is spent in the two kernels, on the ranks' own threads.
+                (true, RankKind::Host) => {
+                    tuning.network_slice * link.latency.min(Link::ETHERNET.latency)
+                        / Link::TCP.latency
+                }
+                (true, RankKind::Gpu) => tuning.network_slice.min(link.latency),
             },
-            link_byte: byte_time(bandwidth * efficiency),
+            link_byte: byte_time(bandwidth * wire.unwrap_or(efficiency)),
             own_byte: byte_time(own_rate * efficiency),
         }
     }
@@ -117,11 +126,15 @@ impl<'a> Plan<'a> {
         let sliced = bytes as f32 * self.load.sliced / channels as f32;
         let slice_bytes = self.slice_bytes(sliced);
         let rounds = (sliced / slice_bytes as f32).ceil().max(1.0);
+        let (handling, (own, wire)) = (self.handling(rounds), self.moving(bytes as f32));
         let microseconds = self.tuning.call
             + self.tuning.channel * (channels - 1) as f32
+            + self.serving()
             + self.waiting(rounds, sliced / rounds)
-            + self.handling(rounds)
-            + self.moving(bytes as f32);
+            + match self.machine.kind {
+                RankKind::Host if self.load.pipelined || channels > 1 => (handling + own).max(wire),
+                _ => handling + own.max(wire),
+            };
         Choice { algorithm, protocol, channels, slice_bytes, microseconds }
     }
 
@@ -136,7 +149,8 @@ impl<'a> Plan<'a> {
         };
         if self.load.pipelined && self.load.hops > 1.0 {
             // Finer slices fill a pipeline sooner, and make more rounds to pay for.
-            let round = self.load.slices * self.busiest.slice + self.path.hop / 2.0;
+            let round =
+                self.slices_in_turn() * self.busiest.slice + self.serving() + self.path.hop / 2.0;
             let balanced = (sliced * round / self.filling_byte()).sqrt() as u64;
             wanted =
                 wanted.min(balanced.min(wanted).next_power_of_two().max(LEAST_PIPELINED_SLICE));
@@ -150,8 +164,18 @@ impl<'a> Plan<'a> {
 
     /// What each byte of a pipeline's first slice takes to reach the last hop.
     fn filling_byte(&self) -> f32 {
-        let stage = self.path.own_byte.max(self.path.link_byte * self.channels as f32);
+        let is_queued = self.machine.kind == RankKind::Host && self.machine.hosts > 1;
+        let share = if is_queued { QUEUED_FILL } else { self.channels as f32 };
+        let stage = self.path.own_byte.max(self.path.link_byte * share);
         (self.load.hops - 1.0).max(0.0) * stage
+    }
+
+    /// What a CollNet that is a server takes for the hosts' slices, and for waking up.
+    fn serving(&self) -> f32 {
+        let net = self.machine.collnet.filter(|_| self.method.algorithm.is_collnet());
+        let messages =
+            if net.is_some_and(|net| net.is_server) { self.machine.hosts + 1 } else { 0 };
+        messages as f32 * self.far.slice
     }
 
     fn waiting(&self, rounds: f32, slice: f32) -> f32 {
@@ -165,16 +189,20 @@ impl<'a> Plan<'a> {
         }
     }
 
-    fn handling(&self, rounds: f32) -> f32 {
-        let in_turn = if self.machine.kind == RankKind::Host { self.channels as f32 } else { 1.0 };
-        let slices = self.load.slices * in_turn * (self.crowd * self.load.mean_share).max(1.0);
-        // A hop that is waited for includes the handling of its own slice.
-        let waited = self.load.hops * if self.load.pipelined { 1.0 } else { rounds };
-        (rounds * slices - waited).max(0.0) * self.busiest.slice
+    /// The slices of one round that are handled one after another, by a rank or by a shared core.
+    fn slices_in_turn(&self) -> f32 {
+        let channels = if self.machine.kind == RankKind::Host { self.channels as f32 } else { 1.0 };
+        self.load.slices * channels * (self.crowd * self.load.mean_share).max(1.0)
     }
 
-    /// The time of the bytes, at whichever of the ranks and the links is slowest.
-    fn moving(&self, bytes: f32) -> f32 {
+    fn handling(&self, rounds: f32) -> f32 {
+        // A hop that is waited for includes the handling of its own slice.
+        let waited = self.load.hops * if self.load.pipelined { 1.0 } else { rounds };
+        (rounds * self.slices_in_turn() - waited).max(0.0) * self.busiest.slice
+    }
+
+    /// The time of the bytes inside a host, and on the wire between hosts.
+    fn moving(&self, bytes: f32) -> (f32, f32) {
         let Load { moved, mean_share, local, mean_local, crossing, .. } = self.load;
         let memory_byte = byte_time(self.tuning.memory_rate);
         // The channels past the last whole turn leave some planned links idle.
@@ -192,6 +220,6 @@ impl<'a> Plan<'a> {
                 in_channels.max(moved * self.near.link_byte * near_uneven).max(local * memory_byte)
             }
         };
-        bytes * own.max(crossing * self.far.link_byte * uneven)
+        (bytes * own, bytes * (crossing * self.far.link_byte * uneven))
     }
 }

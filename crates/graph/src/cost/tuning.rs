@@ -66,6 +66,9 @@ pub(super) const SLICES_IN_L2: u64 = 16;
 pub(super) const SHARED_MEMORY_SLICE: (u64, u64) = (32 << 10, 128 << 10);
 /// A host rank's slice on a network: enough to hide a system call, and still within the caches.
 pub(super) const NETWORK_SLICE: u64 = 256 << 10;
+/// The share of a slice's time on the wire that delays a pipeline of host ranks at each hop. It is
+/// fitted to shaped links, which pass a short burst at once.
+pub(super) const QUEUED_FILL: f32 = 0.25;
 /// No pipeline is cut finer than this.
 pub(super) const LEAST_PIPELINED_SLICE: u64 = 4 << 10;
 /// The share of a ring's bandwidth that is left between ranks that are not its neighbours, where

@@ -82,6 +82,7 @@ fn a_collnet_is_chosen_only_for_what_it_does_and_where_it_is_faster() {
                 period: 1,
                 bandwidth,
                 operators,
+                is_server: true,
                 slot_bytes: 1 << 18,
             }),
             ..Machine::host(8, 4)
@@ -110,4 +111,15 @@ fn a_large_call_of_host_ranks_uses_every_port() {
             assert_eq!(choice.channels % ports, 0, "{collective}: {choice:?}");
         }
     }
+}
+
+#[test]
+fn a_gigabit_cluster_goes_from_the_tree_to_the_ring_of_hosts() {
+    let between = Link { bandwidth: 0.119, ..Link::ETHERNET };
+    let model = CostModel::new(Machine { between, ranks_per_core: 4.0, ..Machine::host(8, 4) });
+    let choose = |bytes| model.choose(&Signature::new(AllReduce, bytes, Rank(0), None));
+    let chosen = [8, 4 << 10, 12 << 10, 32 << 10, 16 << 20].map(|bytes| choose(bytes).algorithm);
+    assert_eq!(chosen, [Tree, Tree, Tree, Hierarchical, Hierarchical]);
+    let bound = (16 << 20) as f32 * 1.5 / 119.0;
+    assert!((1.0..1.05).contains(&(choose(16 << 20).microseconds / bound)));
 }
