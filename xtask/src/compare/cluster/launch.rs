@@ -88,7 +88,7 @@ impl<'a> Launcher<'a> {
     fn run_mpi(&self, contender: &Contender, job: &Job) -> Result<Output> {
         let agent = self.folder.join("enter");
         let enter = |host: &Host| {
-            format!("{}) exec {} sh -c \"$*\";;\n", host.address(), host.prefix().join(" "))
+            format!("{}) exec '{}' sh -c \"$*\";;\n", host.address(), host.prefix().join("' '"))
         };
         let cases: String = self.hosts.iter().map(enter).collect();
         shell::write_program(
@@ -102,7 +102,8 @@ impl<'a> Launcher<'a> {
         let mut command = Self::command(&self.hosts[0], contender);
         command.arg(&contender.words[0]).args(["--host", &slots.join(",")]);
         command.args(["--mca", "plm_rsh_agent"]).arg(agent);
-        command.args(["-x", "COMPARE_BATCH_SECONDS"]);
+        // Linux schedules sessions as groups, and a rank could not yield to one in another session.
+        command.args(["--leave-session-attached", "-x", "COMPARE_BATCH_SECONDS"]);
         command.env("OMPI_MCA_btl", "self,vader,tcp");
         command.env("OMPI_MCA_btl_tcp_if_include", nics.join(","));
         Ok(command.args(&contender.words[1..]).args(contender.arguments(job)).output()?)
