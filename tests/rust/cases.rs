@@ -3,7 +3,9 @@
 use crate::harness::{self, DEADLINE_SECONDS, dist, named, nvidia, run, test, tool};
 use anyhow::{Result, anyhow, ensure};
 use libtest_mimic::Trial;
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
 use std::sync::{Mutex, OnceLock};
 use std::{fmt, fs};
 
@@ -90,14 +92,15 @@ impl Run {
 
     /// Also sees in the log that every all-reduce was planned with `words`.
     fn test_with_proof_of_method(self, words: String) -> Trial {
-        test(&self.to_string(), move || {
-            let run = self.with("NCCL_DEBUG", "INFO").with("NCCL_DEBUG_SUBSYS", "TUNING");
-            let log = run.output()?;
-            let plans: Vec<_> = log.lines().filter(|line| line.contains("AllReduce(")).collect();
-            let obeyed = !plans.is_empty() && plans.iter().all(|plan| plan.contains(&words));
-            ensure!(obeyed, "not all were planned with{words}:\n{log}");
-            Ok(())
-        })
+        test(&self.to_string(), move || self.check_method(&words))
+    }
+
+    fn check_method(self, words: &str) -> Result<()> {
+        let log = self.with("NCCL_DEBUG", "INFO").with("NCCL_DEBUG_SUBSYS", "TUNING").output()?;
+        let plans: Vec<_> = log.lines().filter(|line| line.contains("AllReduce(")).collect();
+        let obeyed = !plans.is_empty() && plans.iter().all(|plan| plan.contains(words));
+        ensure!(obeyed, "not all were planned with{words}:\n{log}");
+        Ok(())
     }
 
     /// These take gigabytes, so they take turns.
@@ -127,6 +130,8 @@ pub(crate) fn tests() -> Vec<Trial> {
         cases_built_with_nvidias_header_run_on_our_library,
         the_socket_plugin_is_loaded_from_beside_the_library,
         a_lone_library_still_has_tcp,
+        the_shipped_aggregator_reduces_every_type_and_operator,
+        a_collnet_that_cannot_be_used_is_explained_once,
         without_a_driver_ranks_are_host_ranks,
     );
     [listed, all_reduce_matrix(), forced_methods(), small_matrices(), others]
@@ -256,6 +261,63 @@ fn a_lone_library_still_has_tcp() -> Result<()> {
     let mut started = log.lines().filter(|line| line.contains("calling init:"));
     ensure!(!started.any(|line| line.contains(PLUGIN)), "a plugin was found after all:\n{log}");
     Ok(())
+}
+
+/// `ferrule aggregator` on loopback, until this is dropped.
+struct Aggregator(Child);
+
+impl Aggregator {
+    /// Also gives a run of `case` that asks for it.
+    fn start(case: &str) -> Result<(Self, Run)> {
+        let mut command = harness::client(DEADLINE_SECONDS, dist("bin/ferrule")?, &dist("lib")?);
+        command.args(["aggregator", "--listen", "127.0.0.1:0"]).env("FERRULE_SECRET", "sesame");
+        let mut server = Self(command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?);
+        let mut line = String::new();
+        BufReader::new(server.0.stdout.as_mut().expect("it is piped")).read_line(&mut line)?;
+        let address = line.leak().trim().trim_start_matches("listening at ");
+        let run = Run { transport: Mixed, ..Run::new(case, 4) }.with("NCCL_ALGO", "CollNet");
+        let run = run.with("FERRULE_AGGREGATOR_SECRET", "sesame");
+        Ok((server, run.with("FERRULE_AGGREGATORS", address)))
+    }
+}
+
+impl Drop for Aggregator {
+    fn drop(&mut self) {
+        // Not `Child::kill`: `timeout` passes only a signal that it can catch on to the program.
+        let _ = tool("sh").args(["-c", &format!("kill {}", self.0.id())]).status();
+        let _ = self.0.wait();
+    }
+}
+
+fn the_shipped_aggregator_reduces_every_type_and_operator() -> Result<()> {
+    for case in ["every_type_and_operator", "pre_mul_sum_with_both_kinds_of_scalar"] {
+        let (_server, run) = Aggregator::start(case)?;
+        run.check_method(" Algo CollNet")?;
+    }
+    Ok(())
+}
+
+fn a_collnet_that_cannot_be_used_is_explained_once() -> Result<()> {
+    let (server, run) = Aggregator::start("all_ranks_get_the_same_bits_from_an_inexact_sum")?;
+    let explains = |run: Run, reason: &str| {
+        let log = run.output()?;
+        let warnings: Vec<_> = log.lines().filter(|line| line.contains("CollNet was")).collect();
+        ensure!(matches!(warnings[..], [only] if only.contains(reason)), "not {reason:?}:\n{log}");
+        Ok(())
+    };
+    explains(Run { transport: Shm, ..run.clone() }, "all ranks are on one host")?;
+    for (name, value, reason) in [
+        ("NCCL_COLLNET_NODE_THRESHOLD", "3", "the job has 2 hosts"),
+        ("NCCL_COLLNET_ENABLE", "0", "NCCL_COLLNET_ENABLE is 0"),
+        ("FERRULE_DETERMINISTIC", "1", "FERRULE_DETERMINISTIC=1 needs"),
+        ("FERRULE_AGGREGATORS", "", "no plugin offers a CollNet"),
+        ("FERRULE_AGGREGATOR_SECRET", "", "aggregators require a secret"),
+        ("FERRULE_AGGREGATOR_SECRET", "barley", "the secrets differ"),
+    ] {
+        explains(run.clone().with(name, value), reason)?;
+    }
+    drop(server);
+    explains(run, "Connection refused")
 }
 
 fn without_a_driver_ranks_are_host_ranks() -> Result<()> {

@@ -64,8 +64,8 @@ pub trait Group: Connection {
         reduction: Reduction,
     ) -> Result<Option<Request>>;
 
-    /// The Mb/s that the network can reduce for each member, over all its groups, if it has a
-    /// limit besides the device's speed.
+    /// The Mb/s that the network can reduce for each member, over all its groups, if it is a
+    /// server with a limit of its own. A switch has none besides the device's speed.
     fn speed_mbps(&self) -> Option<u32> {
         None
     }
