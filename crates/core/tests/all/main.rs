@@ -3,6 +3,7 @@
 mod allocation;
 mod arithmetic;
 mod collnet;
+mod counting;
 mod failures;
 mod family;
 mod harness;

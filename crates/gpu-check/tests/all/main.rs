@@ -2,6 +2,8 @@
 
 mod checks;
 mod clusters;
+#[path = "../../../core/tests/all/counting.rs"]
+mod counting;
 mod harness;
 mod memory;
 mod nics;

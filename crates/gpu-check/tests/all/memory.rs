@@ -1,38 +1,17 @@
 //! Where memory comes from and what becomes of it, seen through the simulator's counters.
 
+use crate::counting::allocations;
 use crate::harness::is_simulated;
 use cudarc::driver::sys as cu;
 use ferrule::raw::{self, Handle, Kind, Request};
 use ferrule::{Config, DataType, Device};
 use ferrule_base::Collective;
 use ferrule_cuda::{Buffer, Context, Driver, Stream};
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::ffi::{CStr, c_char};
 use std::time::{Duration, Instant};
 
 const BYTES: usize = 64 << 10;
 const GRANULE: usize = 2 << 20;
-
-struct Counting;
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-// SAFETY: it only counts, and passes each call on.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: our caller's promises.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: our caller's promises.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 fn counter(name: &CStr) -> u64 {
     type Read = unsafe extern "C" fn(*const c_char, *mut u64) -> u32;
@@ -200,8 +179,6 @@ fn a_repeated_call_allocates_nothing() {
     }
     let (pair, memory) = (Pair::new(), raw::allocate(BYTES, &on(0)).unwrap() as u64);
     until(|| pair.broadcast(memory, 1));
-    let before = ALLOCATIONS.get();
-    (0..3).for_each(|_| pair.launch(memory));
-    assert_eq!(ALLOCATIONS.get(), before);
+    assert_eq!(allocations(|| (0..3).for_each(|_| pair.launch(memory))), 0);
     pair.handles.iter().for_each(Handle::destroy);
 }
