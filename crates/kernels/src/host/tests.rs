@@ -192,7 +192,11 @@ fn compare_a_random_pass(random: &mut Random, data: DataType, op: OpKind) {
         let pass = Pass { sources: &readable, sinks, bytes, pre, post, stream };
         // SAFETY: the buffers lie within `memory`, apart or exactly on one another.
         unsafe {
-            if sources == 1 && model.pre.is_none() && model.post.is_none() && count % 2 == 0 {
+            if sources == 1
+                && model.pre.is_none()
+                && model.post.is_none()
+                && count.is_multiple_of(2)
+            {
                 copy::copy_long(level, &pass);
             } else {
                 Reducer::at(level, data, op, scaling).run(&pass);
