@@ -108,7 +108,9 @@ class Member(dist.ProcessGroup):
 
     def _in_sending(self, sender: int, receiver: int) -> str:
         """What goes before a pair's error, which numbers the two 0 and 1."""
-        aliases = f" (which their pair numbers {int(sender > receiver)} and {int(sender < receiver)})"
+        aliases = (
+            f" (which their pair numbers {int(sender > receiver)} and {int(sender < receiver)})"
+        )
         is_renumbered = max(sender, receiver) > 1
         return f"in sending from rank {sender} to rank {receiver}{aliases * is_renumbered}: "
 
