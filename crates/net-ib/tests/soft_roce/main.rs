@@ -32,7 +32,9 @@ fn the_conformance_checks_pass_over_several_queue_pairs_with_adaptive_routing() 
 
 #[test]
 fn the_doctor_sees_the_ports_their_gids_and_the_plugin() {
-    let report = succeed(program(dist("bin/ferrule")).arg("doctor"));
+    // It would warn of the kernel's own limit on open files.
+    let mut doctor = program("prlimit");
+    let report = succeed(doctor.arg("--nofile=65536").arg(dist("bin/ferrule")).arg("doctor"));
     let gid = "with GID 1 = 192.0.2.2 (RoCE v2 on veth1)";
     machine::assert_says(report, &["the network is IB", "rxe1:1 is active", gid, "0 warnings"]);
 }
