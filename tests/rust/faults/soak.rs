@@ -76,7 +76,13 @@ pub(super) fn run(fabrics: &[Fabric], rounds: u64, seed: u64) -> Result<Times> {
             algorithm: ["Auto", "Ring", "Tree"][below("algorithm", 3)],
             protocol: ["Auto", "LL", "Simple"][below("protocol", 3)],
         };
-        let mut note = |place, time| times.entry((place, fabric)).or_default().push(time);
+        let mut note = |place: usize, time: Duration| {
+            let (what, promise) = TIMED[place];
+            if promise.is_some_and(|promise| time.as_secs_f64() > promise) {
+                eprintln!("round {round}: {what} took {time:.1?}: {plan:?}");
+            }
+            times.entry((place, fabric)).or_default().push(time);
+        };
         plan.play(&mut note).with_context(|| format!("round {round} of seed {seed}: {plan:?}"))?;
     }
     Ok(times)
