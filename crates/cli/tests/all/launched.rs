@@ -11,7 +11,7 @@ const FERRULE: &str = env!("CARGO_BIN_EXE_ferrule");
 const BENCH: &str = "bench -b 1K -e 1K -n 1 -w 0 --json";
 
 /// A shell script in `host`, with `$FERRULE`, and with no settings of the user's.
-fn script(host: &Host, script: &str) -> Command {
+pub(crate) fn script(host: &Host, script: &str) -> Command {
     let mut command = host.command("sh");
     command.args(["-ec", script]).env_clear().env("HOME", "/nonexistent");
     command
@@ -23,21 +23,26 @@ fn script(host: &Host, script: &str) -> Command {
 }
 
 /// Starts `ferrule ARGUMENTS` as torchrun would. `before` holds settings, or a command to run it in.
-fn start(host: &Host, (rank, size): (usize, usize), before: &str, arguments: &str) -> Child {
+pub(crate) fn start(
+    host: &Host,
+    (rank, size): (usize, usize),
+    before: &str,
+    arguments: &str,
+) -> Child {
     let mut command = script(host, &format!("exec env {before} \"$FERRULE\" {arguments}"));
     command.env("RANK", rank.to_string()).env("WORLD_SIZE", size.to_string());
     command.env("MASTER_ADDR", "10.77.0.1").env("MASTER_PORT", "29500").spawn().unwrap()
 }
 
 /// A rank on each host.
-fn everywhere(cluster: &Cluster, before: &str, arguments: &str) -> Vec<Ended> {
+pub(crate) fn everywhere(cluster: &Cluster, before: &str, arguments: &str) -> Vec<Ended> {
     let hosts = cluster.hosts().iter().enumerate();
     finish_all(
         hosts.map(|(rank, host)| start(host, (rank, cluster.hosts().len()), before, arguments)),
     )
 }
 
-fn finish_all(children: impl IntoIterator<Item = Child>) -> Vec<Ended> {
+pub(crate) fn finish_all(children: impl IntoIterator<Item = Child>) -> Vec<Ended> {
     let waits =
         Vec::from_iter(children.into_iter().map(|child| std::thread::spawn(|| finish(child))));
     waits.into_iter().map(|wait| wait.join().unwrap()).collect()
@@ -45,7 +50,7 @@ fn finish_all(children: impl IntoIterator<Item = Child>) -> Vec<Ended> {
 
 /// The report and the log of a job that has succeeded, of which only the first process printed.
 #[track_caller]
-fn success(mut ended: Vec<Ended>) -> (Value, String) {
+pub(crate) fn success(mut ended: Vec<Ended>) -> (Value, String) {
     let log: String = ended.iter().map(|each| each.stderr.as_str()).collect();
     assert!(ended.iter().all(|each| each.status == Some(0)), "{log}");
     assert!(ended[1..].iter().all(|each| each.stdout.is_empty()), "{ended:?}");

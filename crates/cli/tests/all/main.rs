@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod env;
 mod launched;
+mod networks;
 mod planned;
 mod plugin;
 mod topo;
