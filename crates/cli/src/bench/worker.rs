@@ -34,7 +34,7 @@ pub(super) fn serve() -> Result<()> {
     let Some(Order::MakeId) = next()? else { return Ok(()) };
     answer(&socket, (rank.rank == 0).then(|| rank.make_id()).transpose());
     let Some(Order::Join(id)) = next()? else { return Ok(()) };
-    let (worker, joined) = Worker::join(rank, id).unwrap_or_else(|error| fail(&socket, error));
+    let (mut worker, joined) = Worker::join(rank, id).unwrap_or_else(|error| fail(&socket, error));
     answer(&socket, Ok(joined));
     while let Some(order) = next()? {
         match order {
@@ -85,6 +85,7 @@ struct Worker {
     handle: Handle,
     /// Before the buffers, so that it is destroyed first.
     world: Communicator,
+    _half: Option<Communicator>,
     gpu: Option<Rc<Gpu>>,
     input: Memory,
     /// Also the one buffer of calls in place.
@@ -140,7 +141,7 @@ impl Worker {
         let (seconds, handle) = (start.elapsed().as_secs_f64(), world.as_raw());
         let raw::Hardware { host, network_megabits, ring_bandwidth, .. } = handle.hardware()?;
         let joined = Joined { seconds, host, network_megabits, ring_bandwidth };
-        Ok((Self { rank, size, handle, world, gpu, input, output, barrier }, joined))
+        Ok((Self { rank, size, handle, world, _half: None, gpu, input, output, barrier }, joined))
     }
 
     /// The seconds of one copy, at best, while the other ranks make theirs. Only host ranks do it.
@@ -181,16 +182,12 @@ impl Worker {
         self.barrier().map(|()| time.as_secs_f64())
     }
 
-    fn split(&self) -> Result<f64> {
-        self.barrier()?;
-        self.barrier()?;
+    /// Timed from the order, as init is. The half is kept, since ending it would take a core from
+    /// a rank that is still being timed.
+    fn split(&mut self) -> Result<f64> {
         let start = Instant::now();
-        let half = self.world.split(Some(self.rank % 2), 0)?;
-        let seconds = start.elapsed().as_secs_f64();
-        // Ending the half must not take a core from a rank that is still being timed.
-        self.barrier()?;
-        drop(half);
-        Ok(seconds)
+        self._half = self.world.split(Some(self.rank % 2), 0)?;
+        Ok(start.elapsed().as_secs_f64())
     }
 
     fn measure(&self, trial: &Trial) -> Result<Measurement> {

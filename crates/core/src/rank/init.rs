@@ -11,6 +11,11 @@ use ferrule_graph::CostModel;
 use ferrule_transport::process::Generation;
 use ferrule_transport::{Joining, Mailbox, Member, Venue};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+/// A caller sleeps through the start of its meeting. Most are over by then, and sooner so, since
+/// polling would take the cores from the control threads.
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
 
 /// Where and as whom a rank joins.
 pub(super) struct Invitation {
@@ -36,6 +41,7 @@ pub(super) enum Place {
 pub(super) struct Init {
     invitation: Invitation,
     stage: Stage,
+    start: Instant,
 }
 
 enum Stage {
@@ -126,7 +132,7 @@ impl RankState {
                 Stage::Asking(Joining::new(venue.clone(), parent.rank(), size, card, &settings)?)
             }
         };
-        let init = Init { invitation, stage };
+        let init = Init { invitation, stage, start: Instant::now() };
         watchdog::enrol(Arc::new(Self {
             settings,
             config,
@@ -245,6 +251,9 @@ impl Init {
                 {
                     joining.cancel(loss.context("in the parent communicator"));
                     self.invitation.place = Place::Known(venue.clone());
+                }
+                if state.init_blocks {
+                    joining.pause(FIRST_PAUSE.saturating_sub(self.start.elapsed()));
                 }
                 let Some(roster) = joining.poll()? else { return Ok(None) };
                 let Some(color) = self.invitation.choice.0 else { return Ok(Some(Engine::None)) };

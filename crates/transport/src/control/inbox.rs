@@ -6,7 +6,8 @@ use crate::process::{Descriptor, lock};
 use crate::{Error, Result};
 use ferrule_base::Rank;
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::sync::{Condvar, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
 
 /// A message from another rank.
 #[derive(Debug)]
@@ -30,6 +31,7 @@ impl Letter {
 #[derive(Default)]
 pub(super) struct Inbox {
     contents: Mutex<Contents>,
+    excused: Condvar,
     /// Apart from the rest, so that a waiting rank can watch it without a lock.
     failure: OnceLock<Error>,
 }
@@ -54,6 +56,16 @@ pub(super) struct Contents {
 impl Inbox {
     pub(super) fn lock(&self) -> MutexGuard<'_, Contents> {
         lock(&self.contents)
+    }
+
+    /// Lets the rank leave its meeting.
+    pub(super) fn excuse(&self) {
+        self.lock().is_excused = true;
+        self.excused.notify_all();
+    }
+
+    pub(super) fn wait_to_be_excused(&self, limit: Duration) {
+        drop(self.excused.wait_timeout_while(self.lock(), limit, |contents| !contents.is_excused));
     }
 
     pub(super) fn put(&self, from: Rank, tag: Tag, letter: Letter) {

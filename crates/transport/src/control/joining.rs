@@ -174,6 +174,13 @@ impl Joining {
         roster::read(&outcome?, self.size).map(Some)
     }
 
+    /// Sleeps until there is a roster, but no longer than `limit`, and not if polling has work to do.
+    pub fn pause(&self, limit: std::time::Duration) {
+        if matches!(*lock(&self.way), Way::Nothing) {
+            self.attendance().seat.inbox.wait_to_be_excused(limit);
+        }
+    }
+
     /// Whom the meeting waits for, in words.
     pub fn absent(&self) -> String {
         if let Way::Find(search) = &*lock(&self.way) {

@@ -166,7 +166,7 @@ impl Plane {
             let is_done = now >= waiter.deadline
                 || self.switchboard.is_flushed(waiter.job, waiter.peers.as_deref(), &has_output);
             if let Some(guest) = waiter.guest.as_ref().filter(|_| is_done) {
-                guest.lock().is_excused = true;
+                guest.excuse();
             }
             !is_done
         });
