@@ -8,6 +8,14 @@ use std::ptr::{self, NonNull};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
+/// An error unless `bytes` of address space are free, and some more. A failed heap allocation aborts
+/// the process, so what can fail politely must do so while there is still room to report it.
+pub(crate) fn check_headroom(bytes: usize) -> rustix::io::Result<()> {
+    let (len, access) = (bytes + (2 << 20), ProtFlags::empty());
+    // SAFETY: the kernel picks an unused address, which is given straight back.
+    unsafe { mm::munmap(mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)?, len) }
+}
+
 /// Page-aligned memory, zero at first, that takes up room only as it is touched.
 #[derive(Debug)]
 pub struct Mapping {
@@ -71,10 +79,11 @@ impl Mapping {
     }
 
     fn new(mapped: rustix::io::Result<*mut std::ffi::c_void>, len: usize) -> Result<Self> {
-        let start =
-            mapped.map_err(|cause| Error::system(format_args!("map {len} bytes"), cause))?;
+        let failed = |cause| Error::system(format_args!("map {len} bytes"), cause);
+        let start = mapped.map_err(failed)?;
         let start = NonNull::new(start.cast()).expect("the kernel never picks address 0");
-        Ok(Self { start, len, generation: Generation::current() })
+        let mapping = Self { start, len, generation: Generation::current() };
+        check_headroom(0).map_err(failed).map(|()| mapping)
     }
 
     fn not_inherited(self) -> Self {

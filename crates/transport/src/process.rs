@@ -215,7 +215,9 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<thread:
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
-    let started = thread::Builder::new().name(name.into()).spawn(body);
+    let room_for_stack = crate::memory::check_headroom(2 << 20).map_err(std::io::Error::from);
+    let started =
+        room_for_stack.and_then(|()| thread::Builder::new().name(name.into()).spawn(body));
     // SAFETY: `before` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     started.map_err(|cause| {
