@@ -43,7 +43,7 @@ pub(super) struct Check {
     /// Where this host's messages lie
     #[arg(long, value_enum, default_value_t = Memory::Host)]
     pub memory: Memory,
-    /// The GPU for --memory gpu
+    /// The GPU whose memory is used
     #[arg(long, value_name = "ORDINAL", default_value_t = 0)]
     pub gpu: u32,
     /// Wait at this address for a second host, which runs the command with --connect
@@ -78,10 +78,13 @@ pub(super) struct Check {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub(super) enum Memory {
     Host,
+    /// A GPU's, registered by address
     Gpu,
+    /// A GPU's, registered as a dma-buf
+    DmaBuf,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

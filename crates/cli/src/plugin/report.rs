@@ -102,7 +102,11 @@ impl Report {
 
     pub(super) fn describe(&mut self, plugin: Plugin) -> Result<()> {
         let (Plugin { name, device, speed_mbps }, abi) = (&plugin, self.run().abi.clone());
-        let memory = if self.memory == Memory::Gpu { "GPU" } else { "host" };
+        let memory = match self.memory {
+            Memory::Host => "host",
+            Memory::Gpu => "GPU",
+            Memory::DmaBuf => "dma-buf",
+        };
         let ends = self.peer.map_or("on one host".into(), |peer| format!("with {}", peer.ip()));
         self.print(format_args!(
             "{}{name} through {abi}: {device} ({speed_mbps} Mb/s), {memory} memory, {ends}",

@@ -91,8 +91,8 @@ fn start(check: &Check, abi: Abi) -> Result<(Arc<dyn Net>, Options)> {
     let mut options = Options::default();
     (options.device, options.peer_device) = (check.device, check.peer_device);
     (options.patience, options.max_message) = (check.timeout, check.max_bytes);
-    if check.memory == Memory::Gpu {
-        options.memory = Some(Arc::new(Gpu::open(check.gpu)?));
+    if check.memory != Memory::Host {
+        options.memory = Some(Arc::new(Gpu::open(check.gpu, check.memory == Memory::DmaBuf)?));
     }
     let verbose = check.verbose;
     let log = move |level, line: &str| {
@@ -109,6 +109,8 @@ fn start(check: &Check, abi: Abi) -> Result<(Arc<dyn Net>, Options)> {
         };
         let takes_memory = device.gpu_memory || check.memory == Memory::Host;
         ensure!(takes_memory, "{name}'s device {} takes only host memory", device.name);
+        let takes_file = device.dmabuf || check.memory != Memory::DmaBuf;
+        ensure!(takes_file, "{name}'s device {} takes no dma-buf; try --memory gpu", device.name);
     }
     Ok((net.into(), options))
 }

@@ -290,3 +290,37 @@ fn the_bound_between_hosts_is_the_nics_speed() {
     assert!(bound["limit"] == "network" && (figure("busbw") - 0.25).abs() < 1e-9, "{bound}");
     assert!((figure("share") - busbw / 0.25).abs() < 1e-9, "{bound}");
 }
+
+/// The NIC that fails carries the control plane too. It is slowed, so that the job is still running.
+fn outlives_its_first_nic(settings: &str) {
+    let Some(cluster) = Layout::hosts(2).nics(2).start_or_skip() else { return };
+    let nic = cluster.host(1).nic(0);
+    nic.set_rate(Some(2)).unwrap();
+    let settings = format!("{settings} FERRULE_NET_TIMEOUT=2 NCCL_BUFFSIZE=65536");
+    let arguments = "bench -b 256K -e 256K -n 1 -w 0 -c 4 --json";
+    let ranks = [0, 1].map(|rank| start(cluster.host(rank), (rank, 2), &settings, arguments));
+    let is_under_way = eventually(|| nic.traffic().unwrap().1 > 100_000);
+    nic.cut().unwrap();
+    let (report, log) = success(finish_all(ranks));
+    assert!(is_under_way && report["wrong"] == 0, "{report}");
+    let is_news = |line: &&str| line.contains("WARN") && line.contains("resumed on");
+    // The command has a link of its own beside its rank's, so two processes may warn, once each.
+    let mut warned = std::collections::HashSet::new();
+    for warning in log.lines().filter(is_news) {
+        let is_first = warned.insert(warning.split(':').nth(1));
+        assert!(is_first && warning.ends_with("resumed on eth1"), "{log}");
+    }
+    assert!(!warned.is_empty(), "{log}");
+}
+
+#[test]
+fn host_ranks_outlive_their_first_nic() {
+    outlives_its_first_nic("");
+}
+
+#[test]
+fn gpu_ranks_outlive_their_first_nic() {
+    let [(name, folder)] = &ferrule_cuda_sim::environment().unwrap()[..] else { unreachable!() };
+    let folder = folder.display();
+    outlives_its_first_nic(&format!("'{name}={folder}' FERRULE_DEVICE=cuda FERRULE_SIM_GPUS=1"));
+}

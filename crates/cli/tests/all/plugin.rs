@@ -37,6 +37,17 @@ fn tcp_passes_through_both_faces() {
 }
 
 #[test]
+fn a_simulated_nic_passes_on_gpu_memory() {
+    for memory in ["gpu", "dma-buf"] {
+        let line =
+            format!("plugin check libnccl-net-sim.so --memory {memory} --max-bytes 2K --json");
+        let report = run(&mut bench::on_gpus(&line)).json();
+        assert_eq!(report["memory"], memory);
+        report["runs"].as_array().unwrap().iter().for_each(|run| assert_all_passed(run, 2));
+    }
+}
+
+#[test]
 fn planted_faults_are_caught_and_named() {
     let folder = faulty_plugin("planted faults");
     let check = |fault: &str, arguments: &str| {
@@ -111,21 +122,27 @@ fn two_hosts_check_together_and_must_agree() {
     }
 }
 
+/// Runs `command` with all its traffic on the faulty plugin in `folder`, in slices of 8 KiB.
+fn over_faulty(folder: &Path, fault: &str, command: &mut Command) -> Ended {
+    command.env("NCCL_NET_PLUGIN", folder.join("faulty.so")).env("NCCL_NET", "ExampleC");
+    command.env("NCCL_SHM_DISABLE", "1").env("NCCL_P2P_DISABLE", "1");
+    run(command.env("NCCL_BUFFSIZE", "65536").env("FAULT", fault))
+}
+
+#[track_caller]
+fn assert_exact_despite(ended: Ended, words: &str) {
+    assert!(ended.stderr.contains(words) || ended.stdout.contains(words), "{ended:?}");
+    assert!(ended.text().contains("# Out of bounds values : 0 OK"));
+}
+
 #[test]
 fn collectives_stay_exact_over_a_plugin_whose_connections_keep_breaking() {
-    let plugin = faulty_plugin("flaky").join("faulty.so");
-    let over = |mut command: Command, fault| {
-        command.env("NCCL_NET_PLUGIN", &plugin).env("NCCL_NET", "ExampleC").env("FAULT", fault);
-        command.env("NCCL_SHM_DISABLE", "1").env("NCCL_P2P_DISABLE", "1");
-        run(command.env("NCCL_BUFFSIZE", "65536"))
-    };
+    let folder = faulty_plugin("flaky");
     let on_hosts = ferrule("bench -g 3 --collective all -b 8 -e 200K -f 160 -n 1 -w 0 -c 2");
-    for command in [on_hosts, bench::on_gpus("bench -b 200K -e 200K -n 1 -w 0 -c 3")] {
-        let ended = over(command, "flaky");
-        assert!(ended.stderr.contains("resumed on unix"), "{ended:?}");
-        assert!(ended.text().contains("# Out of bounds values : 0 OK"));
+    for mut command in [on_hosts, bench::on_gpus("bench -b 200K -e 200K -n 1 -w 0 -c 3")] {
+        assert_exact_despite(over_faulty(&folder, "flaky", &mut command), "resumed on unix");
     }
-    let ended = over(ferrule("bench -g 2 -e 8"), "dead");
+    let ended = over_faulty(&folder, "dead", &mut ferrule("bench -g 2 -e 8"));
     assert_eq!(ended.status, Some(1), "{ended:?}");
     for words in ["no device of ExampleC gets through", "the card is on fire"] {
         assert!(ended.stderr.contains(words), "{ended:?}");
@@ -133,11 +150,16 @@ fn collectives_stay_exact_over_a_plugin_whose_connections_keep_breaking() {
 }
 
 #[test]
-fn an_acknowledgement_to_a_peer_that_has_left_raises_no_signal() {
-    let plugin = faulty_plugin("deaf").join("faulty.so");
-    let mut command = ferrule("bench -g 2 --collective broadcast -b 40K -e 40K -n 1 -w 0");
-    command.env("NCCL_NET_PLUGIN", &plugin).env("NCCL_NET", "ExampleC").env("FAULT", "signals");
-    let ended = run(command.env("NCCL_SHM_DISABLE", "1").env("NCCL_BUFFSIZE", "65536"));
-    assert!(ended.stderr.contains("raising SIGPIPE"), "{ended:?}");
-    assert!(ended.text().contains("# Out of bounds values : 0 OK"));
+fn a_plugin_may_raise_sigpipe_on_an_acknowledgement_or_set_the_protocol() {
+    let folder = faulty_plugin("habits");
+    for (fault, words) in [("signals", "raising SIGPIPE"), ("sets protocol", "NCCL_PROTO=simple")] {
+        let mut command = ferrule("bench -g 2 --collective broadcast -b 40K -e 40K -n 1 -w 0");
+        assert_exact_despite(over_faulty(&folder, fault, command.env("NCCL_DEBUG", "INFO")), words);
+    }
+}
+
+#[test]
+fn a_profiler_plugin_is_refused_by_name() {
+    let ended = run(ferrule("bench -g 2 -e 8").env("NCCL_PROFILER_PLUGIN", "inspector"));
+    assert_exact_despite(ended, "Skipping profiler plugin inspector");
 }

@@ -15,6 +15,7 @@ static ncclResult_t faulty_test(void *oldest, int *done, int *sizes) {
   struct request *request = oldest;
   int receives = !request->comm->sends;
   if (HAS("crash") && request->room == 0) *(volatile char *)request->room = 0;
+  if (HAS("sets protocol") && getenv("NCCL_PROTO")) abort();
   if (HAS("dead")) return FAIL(ncclSystemError, "the card is on fire");
   /* As if each message that is only a header, an acknowledgement, went to a closed socket. */
   if (HAS("signals") && !receives && request->size == 64 && fputs("raising SIGPIPE\n", stderr))
@@ -34,4 +35,12 @@ static ncclResult_t faulty_test(void *oldest, int *done, int *sizes) {
   return result;
 }
 
-__attribute__((constructor)) static void plant(void) { ncclNetPlugin_v12.test = faulty_test; }
+static ncclResult_t faulty_devices(int *count) {
+  if (HAS("sets protocol")) setenv("NCCL_PROTO", "simple", 0);
+  return net_devices(count);
+}
+
+__attribute__((constructor)) static void plant(void) {
+  ncclNetPlugin_v12.test = faulty_test;
+  ncclNetPlugin_v12.devices = faulty_devices;
+}

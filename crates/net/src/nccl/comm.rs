@@ -55,7 +55,11 @@ impl Comm {
 
     /// Takes over a receive comm, unless it is null.
     pub(super) fn receiver(device: &Device, comm: Ptr) -> Option<Self> {
-        Self::new(device, comm, false)
+        // Its `test` fails as soon as any receive finds that the sender has closed, even while an
+        // older one's data is still being read. NCCL posts no receive that may stay unmatched; we do.
+        let max_requests =
+            if device.library.name == "FastSocket" { 1 } else { device.max_requests };
+        Self::new(&Device { max_requests, ..device.clone() }, comm, false)
     }
 
     fn new(device: &Device, comm: Ptr, sends: bool) -> Option<Self> {

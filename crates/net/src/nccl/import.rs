@@ -18,7 +18,7 @@ use crate::{
 pub(super) struct Library {
     pub(super) table: Table,
     pub(super) version: u32,
-    name: String,
+    pub(super) name: String,
     context: Ptr,
     /// Plugins may keep the pointer to it that they are given.
     config: Box<Config>,

@@ -42,6 +42,7 @@ fn known_quirks_are_tolerated() {
     for (version, quirk) in [
         (6, "accept blocks"),
         (6, "fails when full"),
+        (6, "one receive"),
         (8, "not now"),
         (9, "null regions"),
         (11, "state in handle"),

@@ -96,6 +96,7 @@ static ncclResult_t start(struct comm *comm, void *data, size_t size, void *regi
   int busy = 0;
   for (int i = 0; i < NCCL_NET_MAX_REQUESTS; i++) busy += comm->requests[i].comm != NULL;
   if (HAS("fails when full") && busy >= 16) return FAIL(ncclInternalError, "out of requests");
+  assert(!(HAS("one receive") && !comm->sends && busy));
   return post(comm, data, size, out);
 }
 
@@ -131,7 +132,8 @@ static ncclResult_t init(FROM_11(void **context, uint64_t id, config_t *config, 
 
   /* Like NVIDIA's RDMA plugin, this fills in its table and its name only now. */
   SYMBOL(V) = (table_t){
-      .name = "Quirky", .init = init, .devices = devices, .getProperties = properties,
+      .name = HAS("one receive") ? "FastSocket" : "Quirky",
+      .init = init, .devices = devices, .getProperties = properties,
       .listen = listen_on, .connect = connect_to, .accept = accept_on, .regMr = reg,
       .deregMr = dereg, .isend = isend, .irecv = irecv, .test = test, .closeSend = net_close,
       .closeRecv = net_close, .closeListen = close_listen, FROM_11(.finalize = finalize)

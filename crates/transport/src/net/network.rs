@@ -41,10 +41,16 @@ impl Network {
         net.get_or_init(|| start(settings)).clone()
     }
 
-    /// The tuner plugin, if there is one. It is looked for once.
+    /// The tuner plugin, if there is one. It is looked for once, and a profiler plugin refused.
     pub fn tuner(&self) -> Option<TunerPlugin> {
         let settings = &self.0.0;
-        let find = || TunerPlugin::find(&host(settings), plugin_folder().as_deref());
+        let find = || {
+            let profiler = settings.variables().get("NCCL_PROFILER_PLUGIN");
+            if let Some(name) = profiler.filter(|name| !name.eq_ignore_ascii_case("none")) {
+                warn!("Skipping profiler plugin {name}: Ferrule supports none; see FERRULE_TRACE");
+            }
+            TunerPlugin::find(&host(settings), plugin_folder().as_deref())
+        };
         let found = lock(TUNERS.get()).entry(key(settings)).or_insert_with(find).clone();
         found.inspect(|_| export_files(settings))
     }
