@@ -79,6 +79,8 @@ fn a_vote_waits_for_threads_that_are_behind() {
     let body = "setp.lt.u32 p0, t, 4; @p0 bra detour;
         back: vote.sync.ballot.b32 r0, p0, -1; bra end; detour: nanosleep.u32 100; bra back; end:";
     check(32, "", body, |_| 0xf);
+    let any = "setp.eq.u32 p0, t, 40; bar.warp.sync -1; vote.sync.any.pred p1, p0, -1;";
+    check(64, "", &format!("{any} selp.u32 r0, 1, 0, p1;"), |t| t / 32);
     check(32, "", "shr.u32 r1, t, 3; match.any.sync.b32 r0, r1, -1;", |t| 0xff << (t / 8 * 8));
 }
 
@@ -89,6 +91,10 @@ fn barriers_order_warps_and_count_votes() {
         bar.sync 0; mad.lo.s32 r2, t, -4, r1; ld.shared.u32 r0, [r2+380];";
     check(96, "", reverse, |t| 95 - t);
     check(96, "", "setp.lt.u32 p0, t, 50; bar.red.popc.u32 r0, 0, p0;", |_| 50);
+    for (below, all) in [(95, 0), (96, 1)] {
+        let vote = "bar.red.and.pred p1, 0, p0; selp.u32 r0, 1, 0, p1;";
+        check(96, "", &format!("setp.lt.u32 p0, t, {below}; {vote}"), |_| all);
+    }
     let in_pairs = "shr.u32 r1, t, 6; add.u32 r1, r1, 1; setp.eq.u32 p0, t, 70;
         bar.red.or.pred p1, r1, 64, p0; selp.b32 r0, 1, 0, p1;";
     check(128, "", in_pairs, |t| t / 64);
