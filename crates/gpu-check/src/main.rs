@@ -72,6 +72,8 @@ enum Check {
     Transfers,
     /// Ordering on the caller's streams
     Streams,
+    /// Groups that take several kernels, on two GPUs or more
+    LongGroups,
     /// Capture and replay
     Graphs,
     /// Registered buffers: on all ranks or some, in graphs, and when their owner aborts
@@ -169,6 +171,7 @@ fn run(args: &Args, id: &UniqueId, ranks: std::ops::Range<u32>) -> Result<()> {
             Check::Types => results::types(&crew),
             Check::Transfers => results::transfers(&crew),
             Check::Streams => streams::order(&crew),
+            Check::LongGroups => streams::long_groups(&crew),
             Check::Graphs => streams::graphs(&crew),
             Check::Registered => registered::all(&crew, args.readers),
             Check::Memory => faults::memory(&crew),

@@ -51,7 +51,7 @@ pub(crate) fn all_reduce(crew: &Crew, readers: usize) -> Result<()> {
         let rate = |seconds: f64| crew.bytes as f64 / seconds / 1e9;
         let (found, limit) = (rate(reduction), rate(copy) / f64::from(sharing));
         println!(
-            "speed: {} ranks, {found:.1} GB/s at {} KiB ({:.0}% of the copy limit, {limit:.1}); {:.1} us at 1 KiB in a graph; {} MiB held",
+            "speed: {} ranks, {found:.1} GB/s at {} KiB ({:.0}% of the copy limit, {limit:.1}); {:.1} us at 1 KiB in a graph without mixing; {} MiB held",
             crew.size,
             crew.bytes >> 10,
             100.0 * found / limit,

@@ -5,12 +5,11 @@
 //! other, so a collective that depends on an earlier one of its group starts a further kernel.
 
 use super::engine::{Engine, Parts};
-use super::logbook::Logbook;
 use crate::call::{Call, Route};
 use crate::{Error, Result};
 use ferrule_base::OpKind;
 use ferrule_cuda::{Capture, Context, Profiler, StreamHandle};
-use ferrule_kernels::cuda::{MAX_QUEUES, WorkList};
+use ferrule_kernels::cuda::{Launch, MAX_QUEUES, WorkList};
 use std::cell::RefCell;
 use std::ops::Range;
 
@@ -28,18 +27,52 @@ thread_local! {
 #[derive(Default)]
 struct Scratch {
     list: WorkList,
+    staged: Vec<Staged>,
+    /// The streams of all kernels.
     streams: Vec<StreamHandle>,
-    /// For each rank of the group that is still to launch, its place in the group and its capture.
+    /// For each rank of the group that is still to stage, its place in the group and its capture.
     waiting: Vec<(usize, Option<Capture>)>,
-    /// The places of the ranks of the present launch.
+    /// The places of the ranks of all parties.
     seats: Vec<usize>,
+}
+
+/// The GPU ranks of a group, each with its calls.
+type Work<'a, 'b> = [(&'a mut Engine, &'b [Call])];
+
+/// Ranks that share their kernels.
+#[derive(Clone)]
+struct Party {
+    seats: Range<usize>,
+    capture: Option<Capture>,
+}
+
+/// Something that is ready to go on a stream.
+struct Staged {
+    /// By communicator, then by wave, then as staged.
+    order: (u64, usize, usize),
+    party: Party,
+    what: What,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a box would be an allocation for each launch")]
+enum What {
+    Kernel(Kernel),
+    Copy(Call),
+}
+
+struct Kernel {
+    /// It runs on the first, and is ordered on the rest.
+    streams: Range<usize>,
+    blocks: u32,
+    threads: u32,
+    parameter: Launch,
 }
 
 /// Puts one group's calls, for all its GPU ranks, on their streams.
 ///
 /// # Safety
 /// The calls' buffers stay valid until their streams have run them.
-pub(crate) unsafe fn launch(work: &mut [(&mut Engine, &[Call])]) -> Result<()> {
+pub(crate) unsafe fn launch(work: &mut Work) -> Result<()> {
     let _range = Profiler::attached().map(|profiler| profiler.range(title(work)));
     // One order on all ranks, since kernels on one stream run one after the other.
     work.sort_unstable_by_key(|(engine, _)| engine.parts.launcher.id);
@@ -53,7 +86,7 @@ pub(crate) unsafe fn launch(work: &mut [(&mut Engine, &[Call])]) -> Result<()> {
 
 /// What a profiler shows for a launch.
 #[cold]
-fn title(work: &[(&mut Engine, &[Call])]) -> String {
+fn title(work: &Work) -> String {
     let mut calls = work.iter().flat_map(|(_, calls)| *calls);
     match calls.next() {
         Some(first)
@@ -108,115 +141,153 @@ fn wave_end(calls: &[Call], start: usize) -> Option<usize> {
 }
 
 impl Scratch {
-    unsafe fn launch_all(&mut self, work: &mut [(&mut Engine, &[Call])]) -> Result<()> {
+    unsafe fn launch_all(&mut self, work: &mut Work) -> Result<()> {
         self.waiting.clear();
         for (place, (engine, calls)) in work.iter().enumerate() {
             self.waiting.push((place, capture_of(&engine.parts.launcher.context, calls)?));
         }
-        // Planning may allocate, which must not come between the kernels of two ranks.
-        if work.len() > 1 {
-            for (engine, calls) in work.iter_mut() {
-                calls.iter().try_for_each(|call| engine.parts.planner.prepare(call))?;
-            }
+        // SAFETY: the caller's promise.
+        let launched = self.stage_all(work).and_then(|()| unsafe { self.launch_staged(work) });
+        for (engine, _) in work {
+            engine.parts.planner.logbook.launched();
+            // Peers will wait for what was not launched, so these ranks cannot go on.
+            let _ = launched.as_ref().inspect_err(|error| engine.monitor.fail(error));
         }
+        launched
+    }
+
+    /// Makes everything ready before anything is launched. Staging may allocate, and the driver then
+    /// waits for running kernels: one of this group's would be waiting for a rank yet to launch.
+    fn stage_all(&mut self, work: &mut Work) -> Result<()> {
+        self.staged.clear();
+        self.seats.clear();
+        self.streams.clear();
         while let Some(&(first, capture)) = self.waiting.first() {
             let kind = |&(place, capture): &(usize, Option<Capture>)| {
                 let launcher = &work[place].0.parts.launcher;
                 (launcher.id, launcher.context, id_of(capture))
             };
-            let together = kind(&(first, capture));
-            self.seats.clear();
+            let (together, start) = (kind(&(first, capture)), self.seats.len());
             let alike = self.waiting.extract_if(.., |rank| kind(rank) == together);
             self.seats.extend(alike.map(|(place, _)| place));
-            // SAFETY: the caller's promise.
-            let launched = together.1.enter(|| Ok(unsafe { self.launch_seats(work, capture) }));
-            if let Err(error) = launched.unwrap_or_else(|error| Err(error.into())) {
-                // Peers will wait for what was not launched, so these ranks cannot go on.
-                let left = self.waiting.iter().map(|(place, _)| place).chain(&self.seats);
-                left.for_each(|&place| work[place].0.monitor.fail(&error));
-                return Err(error);
-            }
+            let party = Party { seats: start..self.seats.len(), capture };
+            together.1.enter(|| Ok(self.stage_party(work, &party)))??;
         }
+        // A communicator's ranks take turns, or the first could fill its stream's queue and block.
+        self.staged.sort_unstable_by_key(|staged| staged.order);
         Ok(())
     }
 
-    unsafe fn launch_seats(
-        &mut self,
-        work: &mut [(&mut Engine, &[Call])],
-        capture: Option<Capture>,
-    ) -> Result<()> {
-        let context = work[self.seats[0]].0.parts.launcher.context;
-        for call in self.seats.iter().flat_map(|&place| work[place].1) {
-            if call.stream.launch_event != 0 {
-                // SAFETY: the caller vouches for the event.
+    fn stage_party(&mut self, work: &mut Work, party: &Party) -> Result<()> {
+        for &place in &self.seats[party.seats.clone()] {
+            let (engine, calls) = &mut work[place];
+            engine.parts.planner.logbook.is_capturing = party.capture.is_some();
+            for call in calls.iter().filter(|call| call.stream.launch_event != 0) {
+                let context = engine.parts.launcher.context;
+                // SAFETY: whoever made the call vouches for the event.
                 unsafe { context.record(call.stream.launch_event, stream_of(call)) }?;
             }
         }
-        let note =
-            |work: &mut [(&mut Engine, &[Call])], seats: &[usize], what: &dyn Fn(&mut Logbook)| {
-                seats.iter().for_each(|&place| what(&mut work[place].0.parts.planner.logbook));
-            };
-        note(work, &self.seats, &|logbook| logbook.is_capturing = capture.is_some());
         let mut start = 0;
         while start < usize::MAX {
-            let ends = self.seats.iter().filter_map(|&place| wave_end(work[place].1, start));
-            let end = ends.min().unwrap_or(usize::MAX);
-            // SAFETY: the caller's promise.
-            unsafe { self.launch_wave(work, start..end, capture) }?;
-            start = end;
+            let seats = self.seats[party.seats.clone()].iter();
+            let end = seats.filter_map(|&place| wave_end(work[place].1, start)).min();
+            let wave = start..end.unwrap_or(usize::MAX);
+            start = wave.end;
+            self.stage_wave(work, party, wave)?;
         }
-        note(work, &self.seats, &Logbook::launched);
         Ok(())
     }
 
-    /// Launches the collectives numbered `wave`; with the first of them, all sends and receives.
-    unsafe fn launch_wave(
-        &mut self,
-        work: &mut [(&mut Engine, &[Call])],
-        wave: Range<usize>,
-        capture: Option<Capture>,
-    ) -> Result<()> {
-        let Self { list, streams, seats, .. } = self;
+    /// Stages the collectives numbered `wave`; with the last of them, all sends and receives.
+    fn stage_wave(&mut self, work: &mut Work, party: &Party, wave: Range<usize>) -> Result<()> {
+        let Self { list, streams, seats, staged, .. } = self;
+        let (seats, first_stream) = (&seats[party.seats.clone()], streams.len());
+        let id = work[seats[0]].0.parts.launcher.id;
+        let mut stage = |what| {
+            staged.push(Staged {
+                order: (id, wave.start, staged.len()),
+                party: party.clone(),
+                what,
+            })
+        };
         list.clear();
-        streams.clear();
         let mut threads = LEAST_THREADS;
-        for (seat, &place) in (0..).zip(&*seats) {
+        for (seat, &place) in (0..).zip(seats) {
             let (engine, calls) = &mut work[place];
-            let transfers =
-                calls.iter().filter(|call| wave.start == 0 && call.route != Route::Collective);
+            let transfers = calls
+                .iter()
+                .filter(|call| wave.end == usize::MAX && call.route != Route::Collective);
             for call in collectives(calls).take(wave.end).skip(wave.start).chain(transfers) {
-                // SAFETY: the caller's promise.
-                if !unsafe { copy_alone(engine, call) }? {
-                    threads = threads.max(engine.parts.planner.add(call, seat, list, capture)?);
-                    if !streams.contains(&stream_of(call)) {
-                        streams.push(stream_of(call));
+                if is_plain_copy(engine, call) {
+                    let method = (&call.choice(engine.model(), None)).into();
+                    engine.parts.planner.logbook.record(call, method, std::iter::empty());
+                    if !call.is_in_place() {
+                        stage(What::Copy(*call));
                     }
+                    continue;
+                }
+                threads = threads.max(engine.parts.planner.add(call, seat, list, party.capture)?);
+                if !streams[first_stream..].contains(&stream_of(call)) {
+                    streams.push(stream_of(call));
                 }
             }
         }
-        let Some((&main, others)) = streams.split_first() else { return Ok(()) };
+        if streams.len() == first_stream {
+            return Ok(());
+        }
         let blocks = list.finish().ok_or_else(|| {
             Error::usage(format_args!(
                 "a group with sends and receives on so many connections is not supported on GPUs: \
                  each block takes {MAX_QUEUES}"
             ))
         })?;
-
-        for &place in &*seats {
-            work[place].0.before_launch(main, capture)?;
-        }
         let Parts { planner, launcher, spills } = &mut *work[seats[0]].0.parts;
         let parameter = match list.inline() {
             Some(parameter) => parameter,
-            None => spills.store(list, &mut planner.connections.host_pool, capture)?,
+            None => spills.store(list, &mut planner.connections.host_pool, party.capture)?,
         };
+        let threads = threads.next_multiple_of(32).min(launcher.most_threads);
+        stage(What::Kernel(Kernel {
+            streams: first_stream..streams.len(),
+            blocks,
+            threads,
+            parameter,
+        }));
+        Ok(())
+    }
+
+    unsafe fn launch_staged(&self, work: &mut Work) -> Result<()> {
+        for Staged { party, what, .. } in &self.staged {
+            let context = work[self.seats[party.seats.start]].0.parts.launcher.context;
+            // SAFETY: the caller's promise.
+            context.enter(|| unsafe {
+                match what {
+                    What::Kernel(kernel) => Ok(self.launch_kernel(work, party, kernel)),
+                    What::Copy(call) => {
+                        let (to, from) = (call.output.address as u64, call.input.address as u64);
+                        context.copy(to, from, call.input.bytes, stream_of(call)).map(Ok)
+                    }
+                }
+            })??;
+        }
+        Ok(())
+    }
+
+    unsafe fn launch_kernel(&self, work: &mut Work, party: &Party, kernel: &Kernel) -> Result<()> {
+        let (seats, capture) = (&self.seats[party.seats.clone()], party.capture);
+        let (&main, others) =
+            self.streams[kernel.streams.clone()].split_first().expect("a kernel has a stream");
+        for &place in seats {
+            work[place].0.before_launch(main, capture)?;
+        }
+        let launcher = &work[seats[0]].0.parts.launcher;
         for &other in others {
             launcher.bridge.record(other)?;
             launcher.bridge.hold(main)?;
         }
-        let threads = threads.next_multiple_of(32).min(launcher.most_threads);
         // SAFETY: the parameter is the kernel's, and names the caller's buffers and ours.
-        unsafe { launcher.walk.launch(blocks, threads, main, &parameter) }?;
+        unsafe { launcher.walk.launch(kernel.blocks, kernel.threads, main, &kernel.parameter) }?;
         if !others.is_empty() {
             launcher.bridge.record(main)?;
             others.iter().try_for_each(|&other| launcher.bridge.hold(other))?;
@@ -225,19 +296,8 @@ impl Scratch {
     }
 }
 
-/// Leaves a lone rank's call to the copy engine, unless it changes the data. Says whether it did.
-unsafe fn copy_alone(engine: &mut Engine, call: &Call) -> Result<bool> {
+/// Whether the call is a lone rank's and leaves the data as it is, so the copy engine can have it.
+fn is_plain_copy(engine: &Engine, call: &Call) -> bool {
     let scales = matches!(call.signature.reduction, Some((_, OpKind::PreMulSum | OpKind::Avg)));
-    if engine.model().machine().ranks > 1 || scales {
-        return Ok(false);
-    }
-    debug_assert!(matches!(call.route, Route::Collective | Route::Copy));
-    let method = (&call.choice(engine.model(), None)).into();
-    engine.parts.planner.logbook.record(call, method, std::iter::empty());
-    if !call.is_in_place() {
-        let (to, from) = (call.output.address as u64, call.input.address as u64);
-        // SAFETY: the caller's promise.
-        unsafe { engine.parts.launcher.context.copy(to, from, call.input.bytes, stream_of(call)) }?;
-    }
-    Ok(true)
+    engine.model().machine().ranks == 1 && !scales
 }

@@ -82,11 +82,6 @@ impl Planner {
         Self { plan, connections, logbook, status, programs, channels, parts, tuned }
     }
 
-    /// Makes all the programs and connections that `call` needs.
-    pub(super) fn prepare(&mut self, call: &Call) -> Result<()> {
-        self.parts_of(call).map(drop)
-    }
-
     fn parts_of(&mut self, call: &Call) -> Result<(&[Part], &mut Logbook)> {
         let role = match call.route {
             Route::Collective => None,

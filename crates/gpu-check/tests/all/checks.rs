@@ -23,6 +23,11 @@ fn each_process_drives_a_rank() {
 }
 
 #[test]
+fn groups_of_several_kernels_do_not_deadlock() {
+    passes(&format!("{SMALL} NCCL_MIN_NCHANNELS=2 --ranks 2 long-groups"));
+}
+
+#[test]
 fn default_sizes_give_the_right_result() {
     passes("--ranks 2 --bytes 262144 all-reduce transfers");
 }

@@ -131,8 +131,8 @@ fn programs_agree_with_the_model_on_an_nvswitch_with_weak_memory() {
 }
 
 #[test]
-fn programs_agree_with_the_model_on_a_cube_mesh() {
-    agree_with_the_model(2, &[("FERRULE_SIM_TOPOLOGY", "dgx1")]);
+fn programs_agree_with_the_model_on_a_cube_mesh_with_weak_memory() {
+    agree_with_the_model(2, &[("FERRULE_SIM_TOPOLOGY", "dgx1"), ("FERRULE_SIM_WEAK", "4")]);
 }
 
 #[test]
