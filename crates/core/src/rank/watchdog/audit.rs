@@ -129,9 +129,13 @@ impl Audit {
 
 fn disagreement(member: &Membership, ours: Claim, peer: Rank, theirs: Claim) -> Error {
     let [us, them] = [member.rank, peer].map(|rank| member.mailbox.describe(rank));
-    let [own, other] = [ours, theirs].map(|claim| match ours.call() == theirs.call() {
-        true => format!("{} with a config that gives {}", claim.call(), claim.method),
-        false => claim.call().to_string(),
-    });
+    let (own, other) = (ours.call(), theirs.call());
+    if own == other {
+        return Error::usage(format_args!(
+            "ranks disagree: {us} and {them} gave {own} different configs, or their tuners differ: \
+             {} against {}",
+            ours.method, theirs.method
+        ));
+    }
     Error::usage(format_args!("ranks disagree: {us} called {own}, but {them} called {other}"))
 }
