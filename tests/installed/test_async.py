@@ -169,6 +169,8 @@ def test_a_barriers_own_time_out(rank: int, size: int) -> None:
     dist.barrier(timeout=timedelta(seconds=DEADLINE))
     meet("passed")
     if rank == 0:
+        # An earlier operation that is waiting too must not hold the limit up.
+        dist.all_reduce(torch.ones(1), async_op=True).get_future()
         with pytest.raises(dist.DistBackendError, match="timed out after 0.1 s"):
             dist.barrier(timeout=timedelta(seconds=0.1))
     meet("raised")

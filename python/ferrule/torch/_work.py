@@ -132,7 +132,8 @@ class Started(Finished):
         self._future: Future[list[Tensor]] | None = None
         self._error: Exception | None = None
         if (seconds := limit.total_seconds()) > 0:
-            lane.completer.add(lambda: self._enforce(seconds))
+            # Not the completer, which may be waiting for an earlier operation.
+            threading.Thread(target=self._enforce, args=[seconds], daemon=True).start()
         if plan.copies:
             # The outputs must be written even if nobody waits.
             lane.completer.add(self._settle)
