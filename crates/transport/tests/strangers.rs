@@ -36,12 +36,17 @@ fn silence_and_garbage_are_turned_away_and_the_job_starts() {
     let port: SocketAddr =
         described.rsplit(' ').next().unwrap().trim_end_matches(')').parse().unwrap();
     assert!(port.ip().is_loopback());
-    let silent: Vec<_> = (0..100).map(|_| TcpStream::connect(port).unwrap()).collect();
+    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let before = descriptors();
+    let silent: Vec<_> = (0..1000).map(|_| TcpStream::connect(port).unwrap()).collect();
     let mut talker = TcpStream::connect(port).unwrap();
     talker.set_read_timeout(Some(DEADLINE)).unwrap();
     talker.write_all(&[0xff; 200]).unwrap();
     let answer = talker.read(&mut [0; 64]).map_err(|error| error.kind());
     assert!(matches!(answer, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{answer:?}");
+    // The talker came last, so all have been accepted.
+    let kept = descriptors() - before - silent.len() - 1;
+    assert!(kept < 600, "{kept} strangers are kept");
 
     let hex: String = id.to_bytes().iter().map(|byte| format!("{byte:02x}")).collect();
     let mut second = Command::new(std::env::current_exe().unwrap());

@@ -313,6 +313,39 @@ fn outlives_its_first_nic(settings: &str) {
     assert!(!warned.is_empty(), "{log}");
 }
 
+/// No packet says that the host has gone. Its link is slowed, so that the job is still running.
+fn names_a_host_that_is_cut_off(settings: &str) {
+    let Some(cluster) = Layout::hosts(3).start_or_skip() else { return };
+    let nic = cluster.host(2).nic(0);
+    nic.set_rate(Some(2)).unwrap();
+    let settings = format!("{settings} FERRULE_PEER_TIMEOUT=8 NCCL_BUFFSIZE=65536");
+    let arguments = "bench -b 256K -e 256K -n 1000 -w 0";
+    let ranks = [0, 1, 2].map(|rank| start(cluster.host(rank), (rank, 3), &settings, arguments));
+    let is_under_way = eventually(|| nic.traffic().unwrap().1 > 100_000);
+    cluster.host(2).cut_off().unwrap();
+    let ended = finish_all(ranks);
+    assert!(is_under_way && ended.iter().all(|each| each.status == Some(1)), "{ended:?}");
+    for survivor in &ended[..2] {
+        let is_named = |line: &str| line.contains("host host2") && line.contains("cut off");
+        assert!(survivor.stderr.lines().any(is_named), "{}", survivor.stderr);
+    }
+}
+
+fn on_a_gpu() -> String {
+    let [(name, folder)] = &ferrule_cuda_sim::environment().unwrap()[..] else { unreachable!() };
+    format!("'{name}={}' FERRULE_DEVICE=cuda FERRULE_SIM_GPUS=1", folder.display())
+}
+
+#[test]
+fn host_ranks_name_a_host_that_is_cut_off() {
+    names_a_host_that_is_cut_off("");
+}
+
+#[test]
+fn gpu_ranks_name_a_host_that_is_cut_off() {
+    names_a_host_that_is_cut_off(&on_a_gpu());
+}
+
 #[test]
 fn host_ranks_outlive_their_first_nic() {
     outlives_its_first_nic("");
@@ -320,7 +353,5 @@ fn host_ranks_outlive_their_first_nic() {
 
 #[test]
 fn gpu_ranks_outlive_their_first_nic() {
-    let [(name, folder)] = &ferrule_cuda_sim::environment().unwrap()[..] else { unreachable!() };
-    let folder = folder.display();
-    outlives_its_first_nic(&format!("'{name}={folder}' FERRULE_DEVICE=cuda FERRULE_SIM_GPUS=1"));
+    outlives_its_first_nic(&on_a_gpu());
 }
