@@ -123,14 +123,12 @@ fn race(dist: &Path, job: Job, peers: &[Peer]) -> Result<Report> {
     let timings = contenders.iter().map(|one| Timings::new(&one.name, &one.version)).collect();
     let mut report = Report { job, timings };
     for repetition in 0..report.job.repetitions as usize {
-        if io::stderr().is_terminal() {
-            eprint!("repetition {} of {}\r", repetition + 1, report.job.repetitions);
-        }
         // Each repetition starts with another library, so that none always runs first.
         for index in (0..contenders.len()).map(|turn| (turn + repetition) % contenders.len()) {
             if repetition > 0 && report.is_out(index) {
                 continue;
             }
+            progress(repetition, report.job.repetitions, &contenders[index].name);
             match time(&contenders[index], &report.job) {
                 Ok(times) => report.timings[index].runs.push(times),
                 Err(error) if index == 0 => return Err(error.context("Ferrule failed")),
@@ -139,6 +137,13 @@ fn race(dist: &Path, job: Job, peers: &[Peer]) -> Result<Report> {
         }
     }
     Ok(report)
+}
+
+/// On a terminal, a line that the next output replaces.
+fn progress(repetition: usize, repetitions: u32, contender: &str) {
+    if io::stderr().is_terminal() {
+        eprint!("repetition {} of {repetitions}: {contender:<20}\r", repetition + 1);
+    }
 }
 
 /// One run's microseconds for each size.

@@ -7,6 +7,7 @@ use super::job::{Answer, Fabric, Job, Puppet, ask_all, ask_each, code, must_all}
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -60,6 +61,9 @@ fn report(times: Times) {
 pub(super) fn run(fabrics: &[Fabric], rounds: u64, seed: u64) -> Result<Times> {
     let mut times = Times::new();
     for (round, &fabric) in (0..rounds).zip(fabrics.iter().cycle()) {
+        if std::io::stderr().is_terminal() {
+            eprint!("kill {} of {rounds}\r", round + 1);
+        }
         let below = |what: &str, limit: usize| {
             let mut hasher = DefaultHasher::new();
             (seed, round, what).hash(&mut hasher);

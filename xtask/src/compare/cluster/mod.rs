@@ -8,6 +8,7 @@ mod report;
 
 use super::contenders::{self, Contender};
 use super::mpi::Mpi;
+use super::progress;
 use super::{COLLECTIVES, Job, Sizes, Transport, sizes};
 use crate::dist;
 use anyhow::{Context, Result};
@@ -91,6 +92,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
             let (contender, mut job) = (&contenders[index], job.clone());
             job.sizes.0.retain(|&size| size <= LARGEST_DIRECT || !contender.name.ends_with("Shot"));
             if !job.sizes.0.is_empty() {
+                progress(repetition, args.repetitions, &contender.name);
                 let times = launcher.time(contender, &job).context(contender.name.clone())?;
                 columns[index].add(&job.sizes.0, times);
             }
