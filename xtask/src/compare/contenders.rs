@@ -113,7 +113,13 @@ impl Peer {
             Self::Openmpi => Mpi::Open.prepare(job)?,
             Self::Ucx => Mpi::OpenOverUcx.prepare(job)?,
             Self::Ucc => Mpi::OpenWithUcc.prepare(job)?,
-            Self::Mpich => Mpi::Mpich.prepare(job)?,
+            Self::Mpich => {
+                ensure!(
+                    !job.is_crowded(),
+                    "it never yields, so takes minutes when ranks share cores"
+                );
+                Mpi::Mpich.prepare(job)?
+            }
             Self::Intel => Mpi::Intel.prepare(job)?,
             Self::Gloo => gloo(job)?,
             Self::Floor => floor(job)?,
