@@ -136,6 +136,11 @@ fn recall(crew: &Crew, sound: &Crew, readers: usize) -> Result<()> {
         crew.destroy();
         return Ok(());
     }
+    // The peers' kernels keep them from closing a legacy handle while rank 0 aborts. It is warned
+    // not to free that memory, and never learns when it may.
+    if std::env::var_os("NCCL_LEGACY_CUDA_REGISTER").is_some() {
+        std::mem::forget(crew.kits.clone());
+    }
     let tuning = Tuning::default().algorithms(Collective::Broadcast, "OneShot_Simple")?;
     let broadcast = |kit: &Kit| {
         let (kind, buffer) = (Kind::Collective(Collective::Broadcast), kit.input.address());
