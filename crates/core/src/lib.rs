@@ -38,6 +38,7 @@ mod group;
 mod host;
 mod journal;
 mod launch;
+mod method;
 mod operation;
 mod pending;
 mod rank;

@@ -2,7 +2,8 @@
 //! device memory, which cannot be read without a call that might wait for them.
 
 use crate::call::{Call, Route};
-use crate::journal::{Journal, Method, Spans, Traffic};
+use crate::journal::{Journal, Spans, Traffic};
+use crate::method::Method;
 use ferrule_base::step::{Geometry, Place, Schedule};
 use ferrule_base::{Channel, Rank};
 use std::collections::HashMap;

@@ -13,7 +13,6 @@ mod planner;
 mod routes;
 mod setup;
 mod spill;
-mod stamp;
 
 pub(crate) use device::{Allocation, Device};
 pub(crate) use engine::Engine;

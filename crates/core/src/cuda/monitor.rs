@@ -4,8 +4,8 @@
 //! in each process looks at what all its ranks' kernels report. It makes no CUDA call. It finds
 //! ranks that disagree or have gone, and writes waits in the journal; the watchdog does the rest.
 
-use super::stamp::{contrast, plain};
 use crate::journal::{self, Journal};
+use crate::method::{disagreement, plain};
 use crate::rank::Terms;
 use crate::{Error, Result};
 use ferrule_base::{Channel, Collective, ErrorKind, Fingerprint, Rank};
@@ -190,7 +190,7 @@ impl Watch {
         let now = Instant::now();
         for (block, report) in status(&memory).reports.iter().enumerate() {
             if let Some((peer, ours, theirs)) = report.mismatch() {
-                return Err(self.disagreement(Rank(peer), ours, theirs));
+                return Err(disagreement(&mailbox, Rank(peer), [ours, theirs]));
             }
             for wait in report.take_waits() {
                 self.examine(block, wait, now).map_err(failed)?;
@@ -239,19 +239,9 @@ impl Watch {
             if let Some((&other, &theirs)) =
                 self.complaints.iter().find(|(_, theirs)| differs(theirs))
             {
-                return Err(self.disagreement(other, call, theirs));
+                return Err(disagreement(mailbox, other, [call, theirs]));
             }
         }
         Ok(())
-    }
-
-    fn disagreement(&self, peer: Rank, ours: Fingerprint, theirs: Fingerprint) -> Error {
-        let mailbox = &self.duty.mailbox;
-        let [ours, theirs] = contrast([ours, theirs]);
-        Error::usage(format_args!(
-            "ranks disagree: {} made {ours}, but {} made {theirs}",
-            mailbox.describe(mailbox.rank()),
-            mailbox.describe(peer)
-        ))
     }
 }

@@ -1,10 +1,9 @@
 //! From calls to tasks, with what is worth keeping between calls.
 
 use super::logbook::{Load, Logbook, Meter};
-use super::stamp::stamp;
 use crate::Result;
 use crate::call::{Call, Route, Span};
-use crate::journal::Method;
+use crate::method::Method;
 use crate::rank::collnet::{self, Groups};
 use crate::raw::{Scalar, Tuning};
 use crate::tuner::Tuner;
@@ -205,7 +204,7 @@ impl Planner {
         }
         let Program { ref outline, mut task, width, ref meter } = self.programs[&(role, channel)];
         task.geometry = geometry(signature, outline, choice, Channel(channel));
-        task.fingerprint = stamp(signature, choice);
+        task.fingerprint = Method::from(choice).stamp(Fingerprint::new(signature, 0));
         task.lends = choice.protocol == Protocol::Simple;
         task.set_protocol(choice.protocol);
         // A thread for each 16 bytes of a chunk, with LL128's eighth to spare; one for each operand.

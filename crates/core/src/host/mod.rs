@@ -9,7 +9,6 @@ mod lane;
 mod planner;
 mod ports;
 mod stage;
-mod stamp;
 
 use crate::Result;
 use crate::call::{Call, Route};
@@ -239,10 +238,10 @@ unsafe fn travel<const FLUSHES: bool>(
     ports: &mut Ports,
     spins: u32,
 ) -> Result<Travelled> {
-    let sequence = ports.journal.record_collective(call, (&plan.choice).into());
+    let sequence = ports.journal.record_collective(call, plan.method);
     let plain = Fingerprint::new(&call.signature, sequence);
     let (fingerprint, reducer, protocol) =
-        (plan.stamp.on(plain), &plan.reducer, plan.choice.protocol);
+        (plan.method.stamp(plain), &plan.reducer, plan.choice.protocol);
     let journey = Journey { call, fingerprint, reducer, protocol, spins, flushes: FLUSHES };
     // SAFETY: the caller's promise.
     match unsafe { itinerary.run(&journey, &mut ports.all) } {

@@ -2,9 +2,9 @@
 
 use super::express::Itinerary;
 use super::ports::{IN, OUT, Ports};
-use super::stamp::Stamp;
 use crate::Result;
 use crate::call::{Call, Route};
+use crate::method::Method;
 use crate::rank::{Terms, collnet};
 use crate::raw::Scalar;
 use crate::tuner::Tuner;
@@ -44,7 +44,7 @@ pub(super) struct Plan {
     pub first: Part,
     /// For any operator but one with a scalar.
     pub reducer: Reducer,
-    pub stamp: Stamp,
+    pub method: Method,
 }
 
 /// A call's signature, with its route in place of a sequence number, and its tuning.
@@ -132,7 +132,7 @@ impl Planner {
             choice,
             first,
             reducer: self.reducer(call, 0),
-            stamp: Stamp::new(call, &choice),
+            method: Method::from(&choice),
         };
         let (kept, itinerary) = &mut self.plans[place(&plan.key)];
         itinerary.clear();

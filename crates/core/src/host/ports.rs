@@ -1,8 +1,8 @@
 //! A rank's links, each made when first needed.
 
-use super::stamp::Stamp;
 use crate::Error;
 use crate::journal::{CHECKS, Journal, Traffic};
+use crate::method::disagreement;
 use crate::rank::{Rails, Terms, collnet};
 use ferrule_base::{Channel, Fingerprint, Rank};
 use ferrule_transport::{Fabric, Link, Mailbox};
@@ -39,7 +39,7 @@ impl Port {
         let slice = self.link.take().map_err(Fault::Link)?;
         self.traffic.received.add(bytes as u64);
         let is_ours = !CHECKS || slice.fingerprint == call && slice.bytes == bytes;
-        if is_ours { Ok(slice.data) } else { Err(Fault::Mismatch(slice.fingerprint)) }
+        if is_ours { Ok(slice.data) } else { Err(Fault::Mismatch([call, slice.fingerprint])) }
     }
 }
 
@@ -103,9 +103,7 @@ impl Ports {
                 Error::from(error).context(format_args!("in {call}"))
             }
             Fault::Link(error) => Error::from(error).context(format_args!("in {call} with {peer}")),
-            Fault::Mismatch(theirs) => {
-                disagreement(self.mailbox(), call, rank, Stamp::strip(theirs))
-            }
+            Fault::Mismatch(calls) => disagreement(self.mailbox(), rank, calls),
         }
     }
 }
@@ -116,24 +114,12 @@ impl Drop for Ports {
     }
 }
 
-fn disagreement(mailbox: &Mailbox, ours: Fingerprint, peer: Rank, theirs: Fingerprint) -> Error {
-    let (rank, peer) = (mailbox.rank(), mailbox.describe(peer));
-    if ours == theirs {
-        return Error::usage(format_args!(
-            "ranks disagree: rank {rank} and {peer} gave {ours} different configs, or their tuners differ"
-        ));
-    }
-    Error::usage(format_args!(
-        "ranks disagree: rank {rank} called {ours}, but {peer} called {theirs}"
-    ))
-}
-
 /// A fault comes with the number of its port.
 pub(super) type Blamed<T> = Result<T, (u32, Fault)>;
 
 /// What can go wrong at a port.
 pub(super) enum Fault {
     Link(ferrule_transport::Error),
-    /// A slice came from this call, or with another length than ours.
-    Mismatch(Fingerprint),
+    /// Our call, and that of a slice which is another call's or has another length.
+    Mismatch([Fingerprint; 2]),
 }

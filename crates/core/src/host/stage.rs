@@ -48,7 +48,7 @@ impl Stage {
             port.transfers[way] += 1;
             (queue, is_behind) = (Some(2 * number + way), port.passed[way] < port.promised[way]);
         }
-        let (journal, method) = (&ports.journal, (&plan.choice).into());
+        let (journal, method) = (&ports.journal, plan.method);
         match call.route {
             Route::Collective => {
                 sequence = recorded.unwrap_or_else(|| journal.record_collective(call, method));
@@ -61,7 +61,11 @@ impl Stage {
         let is_in_place = call.is_in_place();
         let task = Task {
             fingerprint,
-            stamp: plan.stamp.on(fingerprint),
+            stamp: if call.route == Route::Collective {
+                method.stamp(fingerprint)
+            } else {
+                fingerprint
+            },
             input: call.input.address,
             output: call.output.address,
             // SAFETY: the scalar is one of the call's buffers, which are valid while it runs.

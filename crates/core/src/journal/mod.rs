@@ -6,10 +6,11 @@
 mod record;
 pub(crate) mod trace;
 
-pub(crate) use record::{Entry, Method};
+pub(crate) use record::Entry;
 pub(crate) use trace::Spans;
 
 use crate::call::{Call, Route};
+use crate::method::Method;
 use crate::rank::Terms;
 use ferrule_base::log::{self, Level, Subsystem};
 use ferrule_base::{Channel, DataType, Fingerprint, OpKind, Rank, info};

@@ -1,9 +1,8 @@
 //! The always-on record of a rank's latest calls: a ring with one writer, who never waits for readers.
 
 use crate::call::{Call, Route};
-use ferrule_base::{Algorithm, Fingerprint, Protocol, Rank, Signature};
-use ferrule_graph::Choice;
-use serde::{Deserialize, Serialize};
+use crate::method::{Method, plain};
+use ferrule_base::{Fingerprint, Rank, Signature};
 use std::fmt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
@@ -12,38 +11,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 const KEPT: u64 = 256;
 /// More, so that a reader still gets that many while the writer moves on.
 const PLACES: u64 = KEPT + 32;
-
-/// How a call is carried out: its algorithm, protocol and channels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Method([u8; 3]);
-
-impl From<&Choice> for Method {
-    #[inline(always)]
-    fn from(choice: &Choice) -> Self {
-        Self([choice.algorithm as u8, choice.protocol as u8, choice.channels as u8])
-    }
-}
-
-impl Method {
-    pub(crate) fn algorithm(self) -> &'static str {
-        Algorithm::from_number(self.0[0].into()).map_or("unknown", Algorithm::name)
-    }
-
-    pub(crate) fn protocol(self) -> &'static str {
-        Protocol::from_number(self.0[1].into()).map_or("unknown", Protocol::name)
-    }
-
-    pub(crate) fn channels(self) -> u32 {
-        self.0[2].into()
-    }
-}
-
-impl fmt::Display for Method {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (algorithm, protocol) = (self.algorithm(), self.protocol());
-        write!(f, "Algo {algorithm} proto {protocol} channels {}", self.channels())
-    }
-}
 
 /// A call that was recorded.
 #[derive(Clone, Copy, Debug)]
@@ -90,7 +57,7 @@ impl fmt::Display for Entry {
     }
 }
 
-/// An entry: its fingerprint, its number, its buffers, and its route with its method.
+/// An entry: its stamped fingerprint, its number, its buffers, and its route.
 type Words = [u64; 6];
 
 /// Cache lines of its own, since the writer's stores would slow whatever else lay in them.
@@ -171,25 +138,22 @@ fn pack(entry: &Entry) -> Words {
         Route::Receive(peer) => (2, peer.0),
         Route::Copy => (3, 0),
     };
-    let Method([algorithm, protocol, channels]) = entry.method;
-    let flags = kind | u8::from(entry.is_captured) << 2;
-    let how = u32::from_le_bytes([algorithm, protocol, channels, flags]);
-    let Fingerprint { bytes, call } = Fingerprint::new(&entry.signature, 0);
-    [bytes, call, entry.number, entry.input, entry.output, u64::from(peer) << 32 | u64::from(how)]
+    let route = u64::from(peer) << 32 | u64::from(entry.is_captured) << 2 | kind;
+    let Fingerprint { bytes, call } = entry.method.stamp(Fingerprint::new(&entry.signature, 0));
+    [bytes, call, entry.number, entry.input, entry.output, route]
 }
 
-fn unpack([bytes, call, number, input, output, how]: Words) -> Option<Entry> {
-    let [algorithm, protocol, channels, flags] = (how as u32).to_le_bytes();
-    let peer = Rank((how >> 32) as u32);
+fn unpack([bytes, call, number, input, output, route]: Words) -> Option<Entry> {
+    let (stamped, peer) = (Fingerprint { bytes, call }, Rank((route >> 32) as u32));
     let routes = [Route::Collective, Route::Send(peer), Route::Receive(peer), Route::Copy];
     Some(Entry {
-        signature: Fingerprint { bytes, call }.signature()?,
-        route: routes[usize::from(flags & 3)],
+        signature: plain(stamped).signature()?,
+        route: routes[route as usize & 3],
         number,
         input,
         output,
-        method: Method([algorithm, protocol, channels]),
-        is_captured: flags & 4 != 0,
+        method: Method::of(stamped)?,
+        is_captured: route & 4 != 0,
     })
 }
 
@@ -197,7 +161,7 @@ fn unpack([bytes, call, number, input, output, how]: Words) -> Option<Entry> {
 mod tests {
     use super::*;
     use crate::raw::{Kind, Request};
-    use ferrule_base::DataType;
+    use ferrule_base::{Algorithm, DataType, Protocol};
 
     /// Every word of call `number` shows that number.
     fn write(record: &Record, number: u64) {
@@ -205,7 +169,8 @@ mod tests {
         let mut request = Request::new(Kind::Send, buffer, buffer, count, DataType::Int8);
         request.peer = number as i64 % 1000;
         let call = Call::new(&request, Rank(0), 1000).unwrap();
-        record.write(&call, number, Method([0, 0, number as u8]), false);
+        let method = Method::new(Algorithm::Ring, Protocol::Simple, number as u32 % 32 + 1);
+        record.write(&call, number, method, false);
     }
 
     #[test]
@@ -220,7 +185,7 @@ mod tests {
                 {
                     assert_eq!([entry.number, entry.signature.bytes, entry.input], [number; 3]);
                     assert_eq!(entry.route, Route::Send(Rank(number as u32 % 1000)));
-                    assert_eq!(entry.method.channels(), number as u32 % 256);
+                    assert_eq!(entry.method.channels(), number as u32 % 32 + 1);
                 }
             }
         });

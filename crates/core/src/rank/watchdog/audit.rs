@@ -10,9 +10,10 @@
 //!   two ranks disagree, then so do two neighbours.
 
 use super::{Membership, Note};
+use crate::Result;
 use crate::call::Route;
-use crate::journal::{Entry, Journal, Method, Wait};
-use crate::{Error, Result};
+use crate::journal::{Entry, Journal, Wait};
+use crate::method::disagreement;
 use ferrule_base::{Channel, Fingerprint, Rank};
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -26,18 +27,18 @@ const INTERVAL: Duration = Duration::from_millis(300);
 pub(super) struct Claim {
     /// In full: a fingerprint's wraps within minutes.
     number: u64,
-    fingerprint: (u64, u64),
-    method: Method,
+    stamped: (u64, u64),
 }
 
 impl Claim {
     fn new(entry: &Entry) -> Self {
-        let Fingerprint { bytes, call } = Fingerprint::new(&entry.signature, entry.number);
-        Self { number: entry.number, fingerprint: (bytes, call), method: entry.method }
+        let plain = Fingerprint::new(&entry.signature, entry.number);
+        let Fingerprint { bytes, call } = entry.method.stamp(plain);
+        Self { number: entry.number, stamped: (bytes, call) }
     }
 
     fn call(&self) -> Fingerprint {
-        Fingerprint { bytes: self.fingerprint.0, call: self.fingerprint.1 }
+        Fingerprint { bytes: self.stamped.0, call: self.stamped.1 }
     }
 }
 
@@ -118,24 +119,11 @@ impl Audit {
                 let place = ours.binary_search_by_key(&theirs.number, |claim| claim.number);
                 if let Some(own) = place.ok().map(|place| ours[place]).filter(|own| *own != theirs)
                 {
-                    return Err(disagreement(member, own, peer, theirs));
+                    return Err(disagreement(&member.mailbox, peer, [own.call(), theirs.call()]));
                 }
             }
         }
         self.heard.retain(|_, claims| !claims.is_empty());
         Ok(())
     }
-}
-
-fn disagreement(member: &Membership, ours: Claim, peer: Rank, theirs: Claim) -> Error {
-    let [us, them] = [member.rank, peer].map(|rank| member.mailbox.describe(rank));
-    let (own, other) = (ours.call(), theirs.call());
-    if own == other {
-        return Error::usage(format_args!(
-            "ranks disagree: {us} and {them} gave {own} different configs, or their tuners differ: \
-             {} against {}",
-            ours.method, theirs.method
-        ));
-    }
-    Error::usage(format_args!("ranks disagree: {us} called {own}, but {them} called {other}"))
 }
