@@ -9,7 +9,7 @@ use ferrule_net::{Buffer, Connection, Error, ErrorKind, Request, Result};
 use ferrule_net_socket::{Socket, part};
 
 use crate::client::printable;
-use crate::wire::{FAILURE, Header, PIECE_BYTES};
+use crate::wire::{DISCORD, FAILURE, Header, PIECE_BYTES};
 
 const MOST_REQUESTS: usize = 32;
 /// Below this, sharing a request out costs more in messages than it gains.
@@ -121,7 +121,9 @@ impl Stream {
 
     fn advance(&mut self, step: fn(&mut Self) -> io::Result<()>) -> Result<()> {
         step(self).map_err(|cause| {
-            Error::new(ErrorKind::Closed, format!("aggregator {}: {cause}", self.address))
+            let is_discord = self.answer.kind() == DISCORD;
+            let kind = if is_discord { ErrorKind::InvalidUsage } else { ErrorKind::Closed };
+            Error::new(kind, format!("aggregator {}: {cause}", self.address))
         })
     }
 
@@ -170,7 +172,7 @@ impl Stream {
     /// Why the answer is not the piece that was due.
     #[cold]
     fn failure(&self) -> io::Error {
-        if self.answer.kind() != FAILURE {
+        if !matches!(self.answer.kind(), FAILURE | DISCORD) {
             return io::Error::other("it answered out of turn");
         }
         let mut words = [0; 1024];

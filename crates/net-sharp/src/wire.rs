@@ -5,7 +5,8 @@
 //!   member:     a Hello, with its proof of the secret
 //!   aggregator: WELCOME, with its own proof and its speed; or FAILURE
 //!   member:     PIECE, PIECE, …
-//!   aggregator: for each, the PIECE that is the reduction of all members'; or FAILURE, its last
+//!   aggregator: for each, the PIECE that is the reduction of all members'; or, as its last,
+//!               FAILURE or DISCORD
 //! ```
 
 use std::io;
@@ -32,6 +33,8 @@ pub(crate) const WELCOME: u8 = 1;
 pub(crate) const PIECE: u8 = 2;
 /// Its payload is the cause, in words.
 pub(crate) const FAILURE: u8 = 3;
+/// As [`FAILURE`], where the cause is that the members are in different calls.
+pub(crate) const DISCORD: u8 = 4;
 
 /// What comes before each payload.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -74,7 +74,13 @@ fn a_c_plugin_of_each_version_reduces_what_it_can_and_the_rest_falls_back() {
                 sum_and_average(&world)
             },
         );
-        assert_eq!(plugin.counter(c"elements").load(SeqCst), elements[0] as i64, "v{version}");
+        // Ahead of a call's data go 64 elements, on each of the two channels that it uses.
+        let votes = plugin.counter(c"elements").load(SeqCst) - elements[0] as i64;
+        let calls = 2 * COUNTS.len() as i64;
+        assert!(
+            votes % 64 == 0 && (calls..=2 * calls).contains(&(votes / 64)),
+            "v{version}: {votes}"
+        );
         assert_eq!(plugin.counter(c"open_objects").load(SeqCst), 0, "v{version}");
     }
 }
@@ -152,16 +158,41 @@ fn communicators_that_are_split_off_have_collnets_of_their_own() {
 }
 
 #[test]
-fn hosts_whose_calls_differ_get_an_error_and_no_result() {
-    let aggregators = Aggregators::start(1);
+fn hosts_whose_calls_differ_get_both_calls_and_no_result() {
+    let (aggregators, plugin) = (Aggregators::start(2), CPlugin::new("quarrelling", 11));
+    // The network is asked for the same sum in the first, and for a longer one in the second.
+    let quarrels = [(3, Op::Avg, "(3 x int32, avg)"), (100_000, Op::Sum, "(100000 x int32, sum)")];
+    for (count, op, words) in quarrels {
+        for is_switch in [false, true] {
+            let config = |rank| match is_switch {
+                true => on_its_host(rank, "CollNetDirect", &plugin.0),
+                false => aggregators.config(rank, "CollNetChain"),
+            };
+            ranks(SIZE, config, |world| {
+                assert_works(&world);
+                let is_odd = HOSTS[world.rank() as usize] == "a";
+                let (count, op) = if is_odd { (count, op) } else { (3, Op::Sum) };
+                let outcome = world.all_reduce_in_place(&mut vec![1; count], op);
+                assert_fails(
+                    outcome,
+                    ErrorKind::InvalidUsage,
+                    &["(3 x int32, sum) as call 1", words],
+                );
+            });
+        }
+    }
+}
+
+#[test]
+fn a_switch_that_adds_wrongly_gives_an_error_and_no_result() {
+    let plugin = CPlugin::new("wrong", 9);
+    plugin.counter(c"adds_wrongly").store(1, SeqCst);
     ranks(
         2,
-        |rank| aggregators.config(rank, "CollNet"),
+        |rank| on_its_host(rank, "CollNet", &plugin.0),
         |world| {
-            // The network is asked for the same sum in both.
-            let op = [Op::Sum, Op::Avg][world.rank() as usize];
-            let error = world.all_reduce_in_place(&mut [1, 2, 3], op).unwrap_err().to_string();
-            assert!(error.contains("different calls") || error.contains("disagree"), "{error}");
+            let outcome = world.all_reduce_in_place(&mut [1, 2, 3], Op::Sum);
+            assert_fails(outcome, ErrorKind::InvalidUsage, &["AllReduce", "adds wrongly"]);
         },
     );
 }

@@ -51,6 +51,7 @@ struct request {
 struct member {
   struct group* group;
   size_t posted, tested;
+  int has_left;
   struct request requests[DEPTH];
 };
 struct group {
@@ -67,7 +68,7 @@ static pthread_cond_t arrival = PTHREAD_COND_INITIALIZER;
 static logger_t logger;
 static int context;
 /* For the test to read and set. */
-_Atomic long elements, open_objects, refuses;
+_Atomic long elements, open_objects, refuses, adds_wrongly;
 
 #if V >= 11
 static int init(void** out, uint64_t id, logger_t log) { return *out = &context, logger = log, OK; }
@@ -138,13 +139,13 @@ static int iallreduce(struct member* member, void* send, void* receive, count_t 
 static void reduce_next(struct group* group) {
   struct request* all[MOST];
   for (int m = 0; m < group->size; m++) {
-    if (group->members[m].posted == group->reduced) return;
+    if (group->members[m].has_left || group->members[m].posted == group->reduced) return;
     all[m] = &group->members[m].requests[group->reduced % DEPTH];
   }
   for (size_t i = 0; i < all[0]->count; i++) {
     uint32_t sum = 0;
     for (int m = 0; m < group->size; m++) sum += all[m]->send[i];
-    for (int m = 0; m < group->size; m++) all[m]->receive[i] = sum;
+    for (int m = 0; m < group->size; m++) all[m]->receive[i] = sum + adds_wrongly;
   }
   elements += all[0]->count, group->reduced++;
 }
@@ -159,6 +160,15 @@ static int test(struct request* request, int* done, int* size) {
 }
 
 static int close_one(void* object) { return open_objects--, OK; }
+
+/* Its buffers go next, whatever requests it has left. */
+static int close_coll(struct member* member) {
+  pthread_mutex_lock(&lock);
+  member->has_left = 1;
+  pthread_mutex_unlock(&lock);
+  return close_one(member);
+}
+
 static int unexpected(void) { abort(); }
 
 #define PASTE(a, b) a##b
@@ -169,7 +179,7 @@ const void* TABLE(V)[] = {
 #if V >= 8
     /* iallgather */ unexpected, /* ireducescatter */ unexpected,
 #endif
-    /* iflush */ unexpected, test, /* closeColl */ close_one, /* closeListen */ close_one,
+    /* iflush */ unexpected, test, close_coll, /* closeListen */ close_one,
 #if V >= 9
     /* makeVDevice */ unexpected,
 #endif

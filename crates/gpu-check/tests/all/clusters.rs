@@ -28,4 +28,8 @@ fn the_proxy_reaches_a_collnet() {
         let mut plans = text.lines().filter(|line| line.contains("INFO AllReduce(")).peekable();
         assert!(plans.peek().is_some() && plans.all(|plan| plan.contains(algorithm)), "{text}");
     }
+    // With one rank a host, only the CollNet lies between those that disagree.
+    passes(&format!(
+        "{SMALL} {network} NCCL_ALGO=CollNet --ranks 2 --mode processes --hosts 2 mismatch"
+    ));
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use ferrule_kernels::host::{Pass, Reducer};
 
 use super::{interest, send, wait};
-use crate::wire::{self, FAILURE, Header, PIECE_BYTES};
+use crate::wire::{self, DISCORD, FAILURE, Header, PIECE_BYTES};
 
 const FRAME_BYTES: usize = Header::BYTES + PIECE_BYTES;
 const RESULTS: usize = 4;
@@ -107,7 +107,7 @@ impl Job {
     fn deliver(&mut self) {
         self.members.iter_mut().for_each(|member| member.write(&self.results));
         if let Some(gone) = self.members.iter().find(|member| member.has_left) {
-            self.end(format!("{} left", gone.name));
+            self.end(FAILURE, format!("{} left", gone.name));
             self.members.retain(|member| !member.has_left);
         }
         let delivered = self.members.iter().map(|member| member.sent.0).min().unwrap_or(0);
@@ -116,33 +116,34 @@ impl Job {
     }
 
     /// The members still get the results so far, and then the reason.
-    fn end(&mut self, why: String) {
+    fn end(&mut self, kind: u8, why: String) {
         if self.ending.is_none() {
-            self.results.push_back(wire::frame(FAILURE, why.as_bytes()));
+            self.results.push_back(wire::frame(kind, why.as_bytes()));
             self.ending = Some(why);
         }
     }
 
-    /// The header of the next piece, once all members' are whole.
-    fn next_piece(&self) -> Result<Option<Header>, String> {
-        let mut headers = self.members.iter().filter_map(|member| Some((member, member.header()?)));
-        let Some((first, header)) = headers.next() else { return Ok(None) };
-        if header.reduction().is_none() {
-            return Err(format!("{} sent something that is no piece", first.name));
+    /// The header of the next piece, once all members' are whole. Members are not told that they
+    /// differ before all are in their calls, since they need each other to find out how.
+    fn next_piece(&mut self) -> Option<Header> {
+        let headers = || self.members.iter().filter_map(|member| Some((member, member.header()?)));
+        if let Some((odd, _)) = headers().find(|(_, header)| header.reduction().is_none()) {
+            self.end(FAILURE, format!("{} sent something that is no piece", odd.name));
+            return None;
         }
-        if let Some((other, _)) = headers.find(|(_, theirs)| *theirs != header) {
-            return Err(format!("{} and {} are in different calls", first.name, other.name));
+        let (first, header) =
+            headers().next().filter(|_| headers().count() == self.members.len())?;
+        if let Some((other, _)) = headers().find(|(_, theirs)| *theirs != header) {
+            self.end(DISCORD, format!("{} and {} are in different calls", first.name, other.name));
+            return None;
         }
         let is_whole = |member: &Member| member.filled >= Header::BYTES + header.bytes();
-        Ok(self.members.iter().all(is_whole).then_some(header))
+        self.members.iter().all(is_whole).then_some(header)
     }
 
     /// Reduces the next piece, and says whether it was there.
     fn reduce(&mut self) -> bool {
-        let header = self.next_piece().unwrap_or_else(|why| {
-            self.end(why);
-            None
-        });
+        let header = self.next_piece();
         let Some((header, (data, op))) = header.and_then(|it| Some((it, it.reduction()?))) else {
             return false;
         };

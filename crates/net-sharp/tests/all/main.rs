@@ -215,7 +215,10 @@ fn members_in_different_calls_are_told_so() {
         let mut members = servers.job(2);
         members[0].post(&[1.0], SUM);
         members[1].post(&vec![1.0; count], (DataType::Float32, op));
-        assert_fails(finish(&mut members), "are in different calls");
+        assert_eq!(
+            assert_fails(finish(&mut members), "in different calls"),
+            ErrorKind::InvalidUsage
+        );
     }
 }
 

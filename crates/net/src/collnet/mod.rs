@@ -51,8 +51,10 @@ pub trait Group: Connection {
     /// Posts a reduction of all members' `send` into each one's `receive`, which is as long and
     /// not empty. All get the same bits. `None` means "not now": test older requests and try again.
     ///
-    /// Members that are in the same call give `send` the same [`tag`](Buffer::tag), so a back end
-    /// that can compare the tags should fail if they differ.
+    /// Members that are in the same call give `send` the same [`tag`](Buffer::tag). A
+    /// [server](Self::speed_mbps) must compare the tags, and fail with
+    /// [`InvalidUsage`](crate::ErrorKind::InvalidUsage) if they differ. A switch need not: the host
+    /// has it add up the members' calls.
     ///
     /// # Safety
     /// Both buffers lie within their regions. Until the request is done or the group is dropped,

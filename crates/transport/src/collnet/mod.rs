@@ -4,6 +4,7 @@
 //! A rank [applies](Applications::new) for a seat in some groups, ships each [`Offer`] to that
 //! group's other members by other means, and then [joins](Applications::join) them all.
 
+mod ballot;
 mod link;
 
 pub(crate) use link::CollNetLink;
@@ -12,6 +13,7 @@ use crate::link::Kind;
 use crate::net::{host, net_error, plugin_folder};
 use crate::process::{self, PerProcess, lock};
 use crate::{Error, Link, Result};
+use ballot::Ballot;
 use ferrule_base::settings::Settings;
 use ferrule_base::{DataType, ErrorKind, OpKind};
 use ferrule_net::Handle;
@@ -127,7 +129,9 @@ impl Applications {
             let largest = self.net.devices()[offers[member].device].max_message;
             abilities.slot_bytes = abilities.slot_bytes.min(largest / 64 * 64);
             abilities.speed_mbps = abilities.speed_mbps.min(group.speed_mbps().unwrap_or(u32::MAX));
-            links.push(Link(Kind::CollNet(Box::new(CollNetLink::new(group, slot_bytes)?))));
+            let is_switch = group.speed_mbps().is_none();
+            let ballot = is_switch.then(|| Ballot::new(self.net, offers.len())).transpose()?;
+            links.push(Link(Kind::CollNet(Box::new(CollNetLink::new(group, ballot, slot_bytes)?))));
         }
         abilities.operators = DataType::ALL.map(|data| {
             let does = |op: &OpKind| op.combining() == *op && self.net.supports((data, *op));
