@@ -1,6 +1,7 @@
 //! Checks of how communicators fail and end.
 
 use crate::crew::{Crew, Kit, until};
+use crate::streams::capture;
 use anyhow::{Context, Result, ensure};
 use ferrule::raw::{Handle, Kind, Request, Tuning};
 use ferrule_base::{Collective, DataType, ErrorKind};
@@ -110,13 +111,26 @@ pub(crate) fn mismatch(crew: &Crew) -> Result<()> {
 
     // Each waits for the other to send first, so no slice ever shows the difference.
     let confused = crew.with(&[])?;
-    attempt(&confused, |kit| {
+    let broadcast = |kit: &Kit, root: bool| {
         let (kind, output) = (Kind::Collective(Collective::Broadcast), kit.output.address());
         let mut request = kit.request(kind, output, output, 8, DataType::Uint8);
-        request.peer = (kit.rank == 0).into();
-        vec![request]
-    });
+        request.peer = root.into();
+        request
+    };
+    attempt(&confused, |kit| vec![broadcast(kit, kit.rank == 0)]);
     let words = ["Broadcast(8 bytes, root 0)", "Broadcast(8 bytes, root 1)"];
+    confused
+        .handles
+        .iter()
+        .try_for_each(|handle| fails(handle, ErrorKind::InvalidUsage, &words))?;
+    recover(&confused, crew)?;
+
+    // Each only sends, and in a graph, whose replays the host does not see.
+    let confused = crew.with(&[])?;
+    let _graphs = capture(&confused, || {
+        attempt(&confused, |kit| vec![broadcast(kit, kit.rank == 1)]);
+        Ok(())
+    })?;
     confused
         .handles
         .iter()

@@ -42,6 +42,16 @@ pub(super) fn ranks_that_disagree_are_all_told_both_calls(fabric: Fabric) -> Res
     all_are_told(["send 10 1", "recv 9 0", "status"], &words)
 }
 
+pub(super) fn senders_that_disagree_and_leave_at_once_are_found_out(fabric: Fabric) -> Result<()> {
+    let job = Job::new(fabric, 2, &[])?;
+    job.all("work 5")?;
+    for (number, rank) in job.ranks.iter().enumerate() {
+        rank.tell(&format!("broadcast 8 {number}\ndestroy"))?;
+        rank.answer().and_then(|_| rank.answer())?;
+    }
+    holds(&job.ranks[1].log(), &["root 0) as call 5", "root 1) as call 5"])
+}
+
 pub(super) fn survivors_name_the_dead_and_carry_on(fabric: Fabric) -> Result<()> {
     // In a ring of four, one survivor is no neighbour of the dead. Rank 0 has made the id.
     for (dead, moment) in

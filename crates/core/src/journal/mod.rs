@@ -3,9 +3,12 @@
 //! A host call holds its rank's lock for as long as it waits, so none of this is behind that lock.
 //! The watchdog, a dump and `ferrule status` read it from other threads.
 
+mod ledger;
 mod record;
+mod ring;
 pub(crate) mod trace;
 
+pub(crate) use ledger::Claim;
 pub(crate) use record::Entry;
 pub(crate) use trace::Spans;
 
@@ -15,6 +18,7 @@ use crate::rank::Terms;
 use ferrule_base::log::{self, Level, Subsystem};
 use ferrule_base::{Channel, DataType, Fingerprint, OpKind, Rank, info};
 use ferrule_transport::process::lock;
+use ledger::Ledger;
 use record::Record;
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
@@ -33,6 +37,7 @@ pub(crate) struct Journal {
     id: u64,
     size: u32,
     record: Record,
+    ledger: Ledger,
     connections: Mutex<BTreeMap<Place, Arc<Traffic>>>,
     waits: Mutex<BTreeMap<Place, Wait>>,
     /// `None` unless there is a trace.
@@ -95,6 +100,7 @@ impl Journal {
             id: terms.id,
             size: terms.size,
             record: Record::default(),
+            ledger: Ledger::default(),
             connections: Mutex::default(),
             waits: Mutex::default(),
             tracks: Tracks::new(terms.id, terms.rank),
@@ -108,6 +114,7 @@ impl Journal {
         let number = self.record.number_collective();
         if CHECKS {
             self.record.write(call, number, method, false);
+            self.ledger.write(&call.signature, method, number);
         }
         number
     }
@@ -121,6 +128,9 @@ impl Journal {
     /// Notes a call that goes into a CUDA graph, and so takes its numbers when it is replayed.
     pub(crate) fn record_captured(&self, call: &Call, method: Method) {
         self.record.write(call, 0, method, true);
+        if call.route == Route::Collective {
+            self.ledger.write_captured(&call.signature, method, self.collectives());
+        }
     }
 
     /// Whether [`Self::narrate`] has anything to do.
@@ -167,9 +177,24 @@ impl Journal {
         self.record.collectives()
     }
 
-    /// Whether any call has gone into a CUDA graph.
-    pub(crate) fn has_captured(&self) -> bool {
-        self.record.has_captured()
+    /// The calls with a root that have been started or captured.
+    pub(crate) fn rooted_calls(&self) -> u64 {
+        self.ledger.rooted_calls()
+    }
+
+    /// The latest collectives, and the latest with a root, in order. After a capture there are only
+    /// the latter: kernels that wait compare their calls by the numbers that replays have given them.
+    pub(crate) fn claims(&self) -> Vec<Claim> {
+        // In this order, so that no call is missing between the last of either.
+        let (mut claims, mut entries) = (self.ledger.read(), self.calls());
+        let has_captured = self.ledger.captured() > 0;
+        entries.retain(|entry| {
+            !has_captured && !entry.is_captured && entry.route == Route::Collective
+        });
+        claims.extend(entries.iter().map(Claim::new));
+        claims.sort_by_key(|claim| claim.position);
+        claims.dedup_by_key(|claim| claim.position);
+        claims
     }
 
     /// The latest calls, oldest first.

@@ -1,16 +1,12 @@
-//! The always-on record of a rank's latest calls: a ring with one writer, who never waits for readers.
+//! The always-on record of a rank's latest calls.
 
+use super::ring::Ring;
 use crate::call::{Call, Route};
 use crate::method::{Method, plain};
 use ferrule_base::{Fingerprint, Rank, Signature};
 use std::fmt;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, fence};
-
-/// The calls that a reader gets.
-const KEPT: u64 = 256;
-/// More, so that a reader still gets that many while the writer moves on.
-const PLACES: u64 = KEPT + 32;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// A call that was recorded.
 #[derive(Clone, Copy, Debug)]
@@ -61,20 +57,11 @@ impl fmt::Display for Entry {
 type Words = [u64; 6];
 
 /// Cache lines of its own, since the writer's stores would slow whatever else lay in them.
+#[derive(Default)]
 #[repr(align(128))]
 pub(super) struct Record {
-    /// Entries so far. Its store releases the last of them to the readers' load.
-    written: AtomicU64,
     collectives: AtomicU64,
-    has_captured: AtomicBool,
-    places: [[AtomicU64; 6]; PLACES as usize],
-}
-
-impl Default for Record {
-    fn default() -> Self {
-        let places = std::array::from_fn(|_| Default::default());
-        Self { written: 0.into(), collectives: 0.into(), has_captured: false.into(), places }
-    }
+    calls: Ring<6>,
 }
 
 impl Record {
@@ -90,43 +77,14 @@ impl Record {
         self.collectives.load(Relaxed)
     }
 
-    pub(super) fn has_captured(&self) -> bool {
-        self.has_captured.load(Relaxed)
-    }
-
     #[inline(always)]
     pub(super) fn write(&self, call: &Call, number: u64, method: Method, is_captured: bool) {
-        if is_captured {
-            self.has_captured.store(true, Relaxed);
-        }
-        let written = self.written.load(Relaxed);
-        // Pairs with the fence in `read`: whoever sees these words also sees `written` this high.
-        fence(Release);
-        let words = pack(&Entry { is_captured, ..Entry::new(call, number, method) });
-        for (place, word) in self.places[(written % PLACES) as usize].iter().zip(words) {
-            place.store(word, Relaxed);
-        }
-        self.written.store(written + 1, Release);
+        self.calls.write(pack(&Entry { is_captured, ..Entry::new(call, number, method) }));
     }
 
-    /// The latest entries, oldest first. It tries again if the writer overtakes it.
+    /// The latest entries, oldest first.
     pub(super) fn read(&self) -> Vec<Entry> {
-        let mut copy = Vec::<Words>::with_capacity(KEPT as usize);
-        for tries_left in (0..8).rev() {
-            let end = self.written.load(Acquire);
-            let start = end.saturating_sub(KEPT);
-            copy.clear();
-            copy.extend((start..end).map(|index| {
-                self.places[(index % PLACES) as usize].each_ref().map(|word| word.load(Relaxed))
-            }));
-            fence(Acquire);
-            let overwritten = (self.written.load(Relaxed) + 1).saturating_sub(start + PLACES);
-            if overwritten == 0 || tries_left == 0 {
-                copy.drain(..copy.len().min(overwritten as usize));
-                break;
-            }
-        }
-        copy.into_iter().filter_map(unpack).collect()
+        self.calls.read().into_iter().filter_map(unpack).collect()
     }
 }
 

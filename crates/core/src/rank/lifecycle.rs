@@ -149,7 +149,7 @@ impl RankState {
     pub(crate) fn destroy(self: &Arc<Self>) {
         if self.membership().is_ok() {
             let _ = self.fence().and_then(|ticket| wait_for(&[ticket]));
-            self.send_last_notes();
+            self.last_audit();
         }
         self.abort();
     }

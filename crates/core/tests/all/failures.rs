@@ -101,6 +101,37 @@ fn a_mismatch_shows_both_calls() {
 }
 
 #[test]
+fn senders_that_disagree_are_found_however_many_calls_follow() {
+    type Flood = fn(&Communicator) -> Result<()>;
+    // Neither uses a connection on which a stray slice lies.
+    let transfer: Flood = |world| match world.rank() {
+        0 => world.run(Operation::send(&[0u8], 1)),
+        1 => world.run(Operation::receive(&mut [0u8], 0)),
+        _ => Ok(()),
+    };
+    let scatter: Flood = |world| world.run(Operation::scatter(&[0u8; 3], &mut [0], 0));
+    let floods = [(transfer, &["root 0) as call", "root 2) as call"][..]), (scatter, &["root"])];
+    for (flood, words) in floods {
+        ranks(
+            3,
+            |_| config().setting("NCCL_ALGO", "Ring"),
+            |world| {
+                let quarrel = || {
+                    world.barrier()?;
+                    world.run(Operation::broadcast_in_place(&mut [0u8], world.rank() / 2 * 2))?;
+                    (0..600).try_for_each(|_| flood(&world))?;
+                    loop {
+                        world.status()?;
+                        thread::sleep(Duration::from_millis(1));
+                    }
+                };
+                assert_fails::<()>(quarrel(), InvalidUsage, words);
+            },
+        );
+    }
+}
+
+#[test]
 fn a_receive_of_another_length_shows_both() {
     for transport in Transport::ALL {
         ranks(

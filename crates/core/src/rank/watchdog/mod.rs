@@ -11,7 +11,7 @@ mod server;
 mod signal;
 
 use super::{ABORTED, Membership, REVOKED, RankState};
-use crate::journal::trace;
+use crate::journal::{Claim, trace};
 use crate::status::Report;
 use crate::{Error, Result};
 use ferrule_base::{Rank, log};
@@ -48,7 +48,7 @@ type Answers = HashMap<Rank, (Instant, Report)>;
 #[derive(Serialize, Deserialize)]
 enum Note {
     /// My latest collectives: compare them with yours.
-    Calls(Vec<audit::Claim>),
+    Calls(Vec<Claim>),
     /// Send me your report, with this many calls.
     Question(u32),
     Answer(Box<Report>),
@@ -150,10 +150,16 @@ impl RankState {
         ward.audit.compare(member, journal)
     }
 
-    /// Sends what has not been compared yet, before the rank leaves.
-    pub(super) fn send_last_notes(&self) {
-        if let Some((member, journal)) = self.joined().filter(|_| !self.is_given_up()) {
-            lock(&self.ward).audit.tell_next(member, journal);
+    /// Compares what has not been compared yet, as far as it can without waiting, before the rank leaves.
+    pub(super) fn last_audit(&self) {
+        let is_sound = !self.is_given_up() && self.failure.get().is_none();
+        let Some((member, journal)) = self.joined().filter(|_| is_sound) else { return };
+        if lock(&self.ward).audit.tell_neighbours(member, journal) {
+            // So that of two ranks that leave together, one hears the other.
+            member.mailbox.flush();
+        }
+        if let Err(disagreement) = self.read_notes() {
+            self.notice(disagreement);
         }
     }
 }
