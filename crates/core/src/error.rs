@@ -1,11 +1,10 @@
 //! The one error type that callers see.
 
 use ferrule_base::{ErrorKind, log};
-use std::fs::File;
+use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::{fmt, io};
 
 /// The result of any call.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -67,20 +66,6 @@ impl Error {
         Self::new(ErrorKind::InvalidUsage, message)
     }
 
-    /// The CUDA driver needs descriptors too, but blames a lack of them on memory or on nothing.
-    #[track_caller]
-    fn from_driver(error: impl fmt::Display) -> Self {
-        // Several, since the failed call has closed those that it did get.
-        let spare: io::Result<Vec<_>> = (0..8).map(|_| File::open("/dev/null")).collect();
-        match spare {
-            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => Self::new(
-                ErrorKind::System,
-                format_args!("{error}, and the process is out of descriptors; raise `ulimit -n`"),
-            ),
-            _ => Self::new(ErrorKind::Cuda, error),
-        }
-    }
-
     /// The same error, after some words on where it happened.
     #[cold]
     pub(crate) fn context(&self, place: impl fmt::Display) -> Self {
@@ -92,10 +77,7 @@ impl From<ferrule_transport::Error> for Error {
     #[cold]
     #[track_caller]
     fn from(error: ferrule_transport::Error) -> Self {
-        match error.kind() {
-            ErrorKind::Cuda => Self::from_driver(error),
-            kind => Self::new(kind, error),
-        }
+        Self::new(error.kind(), error)
     }
 }
 
@@ -103,6 +85,6 @@ impl From<ferrule_cuda::Error> for Error {
     #[cold]
     #[track_caller]
     fn from(error: ferrule_cuda::Error) -> Self {
-        Self::from_driver(error)
+        Self::from(ferrule_transport::Error::from(error))
     }
 }

@@ -2,6 +2,7 @@
 
 use ferrule_base::ErrorKind;
 use serde::{Deserialize, Serialize};
+use std::fs::File;
 use std::{fmt, io};
 
 /// The result of a transport call.
@@ -42,5 +43,32 @@ impl Error {
     #[cold]
     pub fn context(&self, place: impl fmt::Display) -> Self {
         Self::new(self.kind(), format_args!("{place}: {self}"))
+    }
+}
+
+/// A limit that the driver has met is the system's fault, and is named.
+impl From<ferrule_cuda::Error> for Error {
+    #[cold]
+    fn from(error: ferrule_cuda::Error) -> Self {
+        const OUT_OF_MEMORY: i32 = 2;
+        // The driver needs descriptors too, but blames a lack of them on memory or on nothing.
+        // Several are tried, since the failed call has closed those that it did get.
+        let spare: io::Result<Vec<_>> = (0..8).map(|_| File::open("/dev/null")).collect();
+        let limit = match error {
+            _ if spare.is_err_and(|cause| cause.raw_os_error() == Some(libc::EMFILE)) => {
+                "the process is out of descriptors; raise `ulimit -n`"
+            }
+            ferrule_cuda::Error::Call { code: OUT_OF_MEMORY, call, .. } => match call {
+                "cuMemHostAlloc" | "cuMemHostRegister" => {
+                    "no more host memory can be pinned; check `ulimit -v` and the cgroup's limit"
+                }
+                "cuMemAddressReserve" => "the process is out of address space; raise `ulimit -v`",
+                _ => {
+                    "the GPU's memory is full; free some, or lower NCCL_BUFFSIZE or NCCL_MAX_NCHANNELS"
+                }
+            },
+            _ => return Self::new(ErrorKind::Cuda, error),
+        };
+        Self::new(ErrorKind::System, format_args!("{error}: {limit}"))
     }
 }

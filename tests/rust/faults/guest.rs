@@ -1,7 +1,8 @@
 //! The library as a guest in a process that forks, takes signals and runs short of things.
 
-use super::job::{Answer, Fabric, Job, ask_all, code, holds};
+use super::job::{Answer, Fabric, Job, ask_all, ask_each, code, holds};
 use anyhow::{Context, Result, ensure};
+use std::process::Command;
 
 pub(super) fn forks_and_signals_disturb_nothing(fabric: Fabric) -> Result<()> {
     let job = Job::start(fabric, 3, &[])?;
@@ -71,6 +72,30 @@ pub(super) fn running_out_of_descriptors_names_the_limit(fabric: Fabric) -> Resu
 
 pub(super) fn running_out_of_memory_names_the_limit(fabric: Fabric) -> Result<()> {
     squeeze(fabric, "limit-memory", (10..20).map(|power| 1 << power), "ulimit -v")
+}
+
+pub(super) fn running_out_of_gpu_memory_names_the_limit(fabric: Fabric) -> Result<()> {
+    // A puppet's own buffers take 8 MiB.
+    for (shortage, limit) in [
+        (("FERRULE_SIM_MEMORY_MIB", "8"), "the GPU's memory is full"),
+        (("FERRULE_SIM_FAIL", "cuMemHostAlloc:2"), "no more host memory can be pinned"),
+    ] {
+        let launcher = |rank| {
+            move |program| {
+                let mut command = Command::new(program);
+                command.envs((rank == 1).then_some(shortage));
+                command
+            }
+        };
+        let job = Job::launch(fabric, [0, 1].map(launcher), &[])?;
+        let mut answers = ask_each(job.ranks.iter().zip(job.invitations(0)?))?;
+        answers[1].is(code::SYSTEM, &[limit])?;
+        if answers[0].code == 0 {
+            answers[0] = job.ranks[0].ask("work 1")?;
+        }
+        answers[0].is(code::REMOTE, &["rank 1"])?;
+    }
+    Ok(())
 }
 
 pub(super) fn exit_on_error_ends_even_an_idle_rank(fabric: Fabric) -> Result<()> {

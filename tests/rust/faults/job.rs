@@ -15,7 +15,7 @@ use std::sync::{OnceLock, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-const DEADLINE: Duration = Duration::from_secs(DEADLINE_SECONDS as u64);
+pub(super) const DEADLINE: Duration = Duration::from_secs(DEADLINE_SECONDS as u64);
 
 /// Values of `ncclResult_t`.
 pub(super) mod code {
@@ -197,7 +197,8 @@ impl Puppet {
         eventually(|| Ok(self.child.try_wait()?.context("it has not exited")?.code()))
     }
 
-    fn file(&self, name: &str) -> PathBuf {
+    /// One of its files in `/proc`.
+    pub(super) fn file(&self, name: &str) -> PathBuf {
         format!("/proc/{}/{name}", self.pid()).into()
     }
 

@@ -5,6 +5,7 @@ mod job;
 mod peers;
 mod seeing;
 pub(crate) mod soak;
+mod strangers;
 
 use crate::harness::test;
 use job::Fabric::{self, *};
@@ -35,14 +36,20 @@ pub(crate) fn tests() -> Vec<Trial> {
     let on_each_kind = on!(
         [HostShm, GpuP2p],
         peers::a_slow_rank_gets_ever_fewer_warnings_and_no_error,
+        peers::senders_that_disagree_and_leave_at_once_are_found_out,
         peers::revoke_and_abort_end_a_split_or_an_init,
         guest::exit_on_error_ends_even_an_idle_rank,
         seeing::a_dump_has_the_last_256_calls,
         seeing::the_log_has_nccls_format_and_each_call,
         seeing::processes_share_one_trace,
     );
-    let on_gpus = on!([GpuShm, GpuP2p], peers::a_kernel_reports_every_kind_of_wait);
+    let on_gpus = on!(
+        [GpuShm, GpuP2p],
+        peers::a_kernel_reports_every_kind_of_wait,
+        guest::running_out_of_gpu_memory_names_the_limit
+    );
     let on_hosts = on!([HostShm, HostNet], guest::running_out_of_memory_names_the_limit);
+    let on_networks = on!([HostNet, GpuNet], strangers::a_job_goes_on_among_strangers);
     let once = on!(
         [HostShm],
         seeing::status_shows_an_init_and_a_frozen_rank,
@@ -55,6 +62,7 @@ pub(crate) fn tests() -> Vec<Trial> {
         .chain(on_each_kind)
         .chain(on_gpus)
         .chain(on_hosts)
+        .chain(on_networks)
         .chain(once)
         .chain([soak])
         .collect()

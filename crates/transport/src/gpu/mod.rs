@@ -26,21 +26,15 @@ pub use proxy::Health;
 pub use sizes::{Demand, Sizes};
 pub use slabs::trim;
 
-use crate::{Error, Fabric, Result};
+use crate::{Fabric, Result};
 use direct::{Lane, Ring, Rings};
-use ferrule_base::{Channel, ErrorKind, Protocol, Rank, info};
+use ferrule_base::{Channel, Protocol, Rank, info};
 use ferrule_kernels::cuda::{Direction, Link, Reach};
 use inbox::Inbox;
 use proxy::Proxy;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-
-impl From<ferrule_cuda::Error> for Error {
-    fn from(error: ferrule_cuda::Error) -> Self {
-        Self::new(ErrorKind::Cuda, error)
-    }
-}
 
 /// A peer on this host, with the two inboxes that have been proved.
 struct Neighbour {
