@@ -103,6 +103,8 @@ pub(super) trait Operator {
     const PRE: bool = false;
     /// Whether the result is divided by the kernel's argument.
     const POST: bool = false;
+    /// Whether it is used enough to have loops of its own for the commonest shapes of pass.
+    const IS_COMMON: bool = false;
 
     #[inline(always)]
     fn combine<T: Number>(left: T, right: T) -> T {
@@ -117,7 +119,9 @@ pub(super) struct Product;
 pub(super) struct Least;
 pub(super) struct Greatest;
 
-impl Operator for Sum {}
+impl Operator for Sum {
+    const IS_COMMON: bool = true;
+}
 
 impl Operator for ScaledSum {
     const PRE: bool = true;

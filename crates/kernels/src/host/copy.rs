@@ -4,6 +4,7 @@ use super::Pass;
 #[cfg(target_arch = "x86_64")]
 use super::vectors::{Avx2, Avx512};
 use super::vectors::{Baseline, CACHE_LINE, Level, Vectors, fence};
+use std::ops::Range;
 use std::ptr;
 
 /// Below this, starting a string move or a stream costs more than it saves.
@@ -22,6 +23,23 @@ pub(super) unsafe fn copy(pass: &Pass, _: u64) {
     for &sink in pass.sinks.iter().filter(|sink| sink.cast_const() != source) {
         // SAFETY: the caller vouches for the memory, and a sink overlaps exactly or not at all.
         unsafe { copy_short(source, sink, pass.bytes) };
+    }
+}
+
+/// Copies `bytes`, unless `from` is `to`.
+///
+/// # Safety
+///
+/// As for a pass with this source and this sink.
+#[inline(always)]
+pub unsafe fn copy_bytes(from: *const u8, to: *mut u8, bytes: usize) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        match bytes {
+            _ if from == to => {}
+            ..LEAST_LONG => copy_short(from, to, bytes),
+            _ => move_lines(from, to, bytes),
+        }
     }
 }
 
@@ -94,8 +112,7 @@ unsafe fn move_lines(from: *const u8, to: *mut u8, bytes: usize) {
 /// The body of [`Vectors::stream_all`]: whole cache lines go past the caches, and the ends do not.
 #[inline(always)]
 pub(super) unsafe fn stream_all<V: Vectors>(from: *const u8, to: *mut u8, bytes: usize) {
-    let head = (to.addr().wrapping_neg() % CACHE_LINE).min(bytes);
-    let tail = bytes - (bytes - head) % CACHE_LINE;
+    let Range { start: head, end: tail } = whole_lines(to, bytes);
     // SAFETY: the three ranges make up the caller's, and the middle one is of whole lines.
     unsafe {
         ptr::copy_nonoverlapping(from, to, head);
@@ -104,4 +121,81 @@ pub(super) unsafe fn stream_all<V: Vectors>(from: *const u8, to: *mut u8, bytes:
         }
         ptr::copy_nonoverlapping(from.add(tail), to.add(tail), bytes - tail);
     }
+}
+
+/// Two copies in one sweep: a slot is emptied, and filled again while each line is still at hand.
+#[derive(Clone, Copy, Debug)]
+pub struct Refill {
+    /// The first copy's source and sink.
+    pub empty: (*const u8, *mut u8),
+    /// The second's. Its sink may be the first's source.
+    pub fill: (*const u8, *mut u8),
+    /// The length of all four.
+    pub bytes: usize,
+    /// Whether the first sink is written past the caches, and fenced.
+    pub streams: bool,
+}
+
+impl Refill {
+    /// Makes both copies.
+    ///
+    /// # Safety
+    ///
+    /// The sources are readable and the sinks writable, no other thread writes to them meanwhile,
+    /// and no sink overlaps anything else except as said above.
+    pub unsafe fn run(&self) {
+        // SAFETY: as the caller promises, with a level that the CPU has.
+        unsafe { self.run_at(Level::best()) }
+    }
+
+    pub(super) unsafe fn run_at(&self, level: Level) {
+        // SAFETY: as the caller promises.
+        unsafe {
+            match level {
+                Level::Baseline => Baseline::refill(self),
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx2 => Avx2::refill(self),
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx512 => Avx512::refill(self),
+            }
+        }
+    }
+}
+
+/// The body of [`Vectors::refill`].
+#[inline(always)]
+pub(super) unsafe fn refill<V: Vectors>(refill: &Refill) {
+    let Refill { empty: (old, output), fill: (input, new), bytes, streams } = *refill;
+    let Range { start: head, end: tail } = whole_lines(output, bytes);
+    // SAFETY: the three ranges make up the caller's, and each part of `old` is read before that of
+    // `new` is written.
+    unsafe {
+        for (at, bytes) in [(0, head), (tail, bytes - tail)] {
+            ptr::copy_nonoverlapping(old.add(at), output.add(at), bytes);
+            ptr::copy_nonoverlapping(input.add(at), new.add(at), bytes);
+        }
+        for line in (head..tail).step_by(CACHE_LINE) {
+            let vectors = (0..CACHE_LINE / V::BYTES).map(|vector| line + vector * V::BYTES);
+            for at in vectors.clone() {
+                if streams {
+                    V::stream(old.add(at), output.add(at));
+                } else {
+                    V::store(old.add(at), output.add(at));
+                }
+            }
+            for at in vectors {
+                V::store(input.add(at), new.add(at));
+            }
+        }
+    }
+    if streams {
+        fence();
+    }
+}
+
+/// The offsets of the whole cache lines among the `bytes` from `start`.
+#[inline(always)]
+fn whole_lines(start: *mut u8, bytes: usize) -> Range<usize> {
+    let head = (start.addr().wrapping_neg() % CACHE_LINE).min(bytes);
+    head..bytes - (bytes - head) % CACHE_LINE
 }

@@ -100,6 +100,24 @@ unsafe fn write<V: Vectors, Group>(group: &Group, to: *mut u8, stream: bool) {
     }
 }
 
+/// Evaluates `$body` with `$pass` bound anew. For two sources into one sink or two, that is a copy
+/// whose pointers can stay in registers, and which leaves no loops over them.
+macro_rules! shaped {
+    ($O:ty, $pass:ident => $body:expr) => {
+        match ($pass.sources, $pass.sinks) {
+            (&[first, second], &[sink]) if <$O>::IS_COMMON => {
+                let $pass = &Pass { sources: &[first, second], sinks: &[sink], ..*$pass };
+                $body
+            }
+            (&[first, second], &[sink, other]) if <$O>::IS_COMMON => {
+                let $pass = &Pass { sources: &[first, second], sinks: &[sink, other], ..*$pass };
+                $body
+            }
+            _ => $body,
+        }
+    };
+}
+
 /// A [`Kernel`], once compiled with `V`'s instructions.
 #[inline(always)]
 pub(super) unsafe fn reduce<V: Vectors, F: Format, O: Operator>(pass: &Pass, argument: u64) {
@@ -109,17 +127,9 @@ pub(super) unsafe fn reduce<V: Vectors, F: Format, O: Operator>(pass: &Pass, arg
         return unsafe { reduce_edge::<F, O>(pass, argument, 0, pass.bytes) };
     }
     let (stream, head) = streaming(pass, element);
-    let mut at = head;
-    // SAFETY: every group ends within the pass, and those that stream start on cache lines.
+    // SAFETY: the ranges make up the pass, and groups that stream start on cache lines.
     unsafe {
-        while at + GROUP * element <= pass.bytes {
-            let mut group = [F::Bits::default(); GROUP];
-            reduce_group::<V, F, O, GROUP>(pass, argument, at, &mut group);
-            for (index, sink) in pass.sinks.iter().enumerate() {
-                write::<V, _>(&group, sink.add(at), stream == Some(index));
-            }
-            at += GROUP * element;
-        }
+        let at = shaped!(O, pass => reduce_groups::<V, F, O>(pass, argument, head, stream));
         if at < pass.bytes {
             reduce_edge::<F, O>(pass, argument, at, pass.bytes);
         }
@@ -130,15 +140,37 @@ pub(super) unsafe fn reduce<V: Vectors, F: Format, O: Operator>(pass: &Pass, arg
     }
 }
 
+/// Reduces all whole groups from `at`, and returns where they stop.
+#[inline(always)]
+unsafe fn reduce_groups<V: Vectors, F: Format, O: Operator>(
+    pass: &Pass,
+    argument: u64,
+    mut at: usize,
+    stream: Option<usize>,
+) -> usize {
+    while at + GROUP * size_of::<F::Bits>() <= pass.bytes {
+        let mut group = [F::Bits::default(); GROUP];
+        // SAFETY: the group ends within the pass, and the caller has aligned what streams.
+        unsafe {
+            reduce_group::<V, F, O, GROUP>(pass, argument, at, &mut group);
+            for (index, sink) in pass.sinks.iter().enumerate() {
+                write::<V, _>(&group, sink.add(at), stream == Some(index));
+            }
+        }
+        at += size_of_val(&group);
+    }
+    at
+}
+
 /// Reduces the bytes from `at` to `end`, too few for wide vectors to matter.
 #[inline(never)]
 unsafe fn reduce_edge<F: Format, O: Operator>(pass: &Pass, argument: u64, at: usize, end: usize) {
     // SAFETY: the caller vouches for the range.
-    unsafe {
+    shaped!(O, pass => unsafe {
         let at = reduce_short::<F, O, 16>(pass, argument, at, end);
         let at = reduce_short::<F, O, 4>(pass, argument, at, end);
         reduce_short::<F, O, 1>(pass, argument, at, end);
-    }
+    })
 }
 
 /// Reduces as many groups of `N` as lie between `at` and `end`, and returns where they stop.

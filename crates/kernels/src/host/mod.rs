@@ -12,6 +12,7 @@ mod kernel;
 mod tests;
 mod vectors;
 
+pub use copy::{Refill, copy_bytes};
 use ferrule_base::{DataType, OpKind};
 use kernel::Kernel;
 pub use vectors::Level;

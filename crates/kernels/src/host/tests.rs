@@ -239,6 +239,29 @@ fn long_copies_reach_every_sink_and_nothing_else() {
 }
 
 #[test]
+fn a_refill_makes_both_copies_at_every_level_and_writes_nothing_else() {
+    const ROOM: usize = 1024;
+    let mut random = Random(3);
+    let before = Vec::from_iter((0..4 * ROOM).map(|_| random.below(256) as u8));
+    for level in Level::available().flat_map(|level| [level; 300]) {
+        let (bytes, streams) = (random.below(ROOM - 64), random.below(2) == 0);
+        let [old, output, input, other] =
+            [0, 1, 2, 3].map(|buffer| buffer * ROOM + random.below(64));
+        let new = [old, other][random.below(2)];
+        let (mut memory, mut expected) = (before.clone(), before.clone());
+        expected.copy_within(old..old + bytes, output);
+        expected.copy_within(input..input + bytes, new);
+        let start = memory.as_mut_ptr();
+        let at = |offset| start.wrapping_add(offset);
+        let refill =
+            Refill { empty: (at(old), at(output)), fill: (at(input), at(new)), bytes, streams };
+        // SAFETY: the buffers lie within `memory`, and apart but for the slot.
+        unsafe { refill.run_at(level) };
+        assert!(memory == expected, "{level:?} {refill:?}");
+    }
+}
+
+#[test]
 fn conversions_are_right_at_and_around_every_value_and_every_tie() {
     type Conversions = (DataType, fn(u64) -> f32, fn(f32) -> u64);
     let formats: [Conversions; 4] = [

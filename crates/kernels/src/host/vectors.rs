@@ -1,9 +1,9 @@
 //! The instruction sets that kernels are compiled for, and the few things that the compiler cannot
 //! vectorise by itself: float16 conversions and stores that bypass the caches.
 
-use super::Pass;
 use super::arithmetic::Operator;
 use super::format::Format;
+use super::{Pass, Refill};
 use super::{copy, kernel};
 use std::sync::LazyLock;
 
@@ -59,6 +59,9 @@ pub(super) trait Vectors: Sized {
     /// [`copy::stream_all`], compiled for this level. [`fence`] must follow.
     unsafe fn stream_all(from: *const u8, to: *mut u8, bytes: usize);
 
+    /// [`copy::refill`], compiled for this level.
+    unsafe fn refill(refill: &Refill);
+
     /// Copies one vector.
     unsafe fn store(from: *const u8, to: *mut u8);
 
@@ -103,6 +106,12 @@ macro_rules! level {
         unsafe fn stream_all(from: *const u8, to: *mut u8, bytes: usize) {
             // SAFETY: as the caller promises.
             unsafe { copy::stream_all::<Self>(from, to, bytes) }
+        }
+
+        $(#[target_feature(enable = $features)])?
+        unsafe fn refill(refill: &Refill) {
+            // SAFETY: as the caller promises.
+            unsafe { copy::refill::<Self>(refill) }
         }
 
         #[inline(always)]
