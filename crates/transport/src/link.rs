@@ -8,7 +8,7 @@ use crate::shm::ShmLink;
 use ferrule_base::{Fingerprint, Protocol};
 use std::time::Duration;
 
-/// Slices that may be on their way in each direction of a link.
+/// Slices of full size that may be on their way in each direction of a link.
 pub const SLOTS: u64 = 8;
 
 /// A slice that has arrived. Its memory is valid until [`Link::release`].
@@ -30,6 +30,9 @@ pub struct Slice {
 /// link is dropped, no peer or NIC touches what it lent.
 pub struct Link(pub(crate) Kind);
 
+/// With a tag of its own, so that finding shared memory takes one comparison.
+#[repr(u8)]
+#[expect(clippy::large_enum_variant, reason = "a small call would wait for one more pointer")]
 pub(crate) enum Kind {
     Shm(ShmLink),
     Net(NetLink),
@@ -45,11 +48,20 @@ macro_rules! dispatch {
     ($self:ident.$method:ident($($argument:expr),*), $otherwise:expr) => {
         match &mut $self.0 {
             Kind::Shm(link) => link.$method($($argument),*),
-            Kind::Net(link) => link.$method($($argument),*),
-            Kind::CollNet(link) => link.$method($($argument),*),
-            Kind::Connecting(_) => $otherwise,
+            other => out_of_line(move || match other {
+                Kind::Net(link) => link.$method($($argument),*),
+                Kind::CollNet(link) => link.$method($($argument),*),
+                Kind::Shm(_) | Kind::Connecting(_) => $otherwise,
+            }),
         }
     };
+}
+
+/// Keeps links that take microseconds out of the way of the one that counts instructions.
+#[cold]
+#[inline(never)]
+fn out_of_line<T>(work: impl FnOnce() -> T) -> T {
+    work()
 }
 
 impl Link {
@@ -83,6 +95,12 @@ impl Link {
     #[inline]
     pub fn has_warm_slot(&self) -> bool {
         matches!(&self.0, Kind::Shm(link) if link.has_spare())
+    }
+
+    /// Whether a copy would go into memory that the peer's core read last.
+    #[inline]
+    pub fn has_cold_slot(&self) -> bool {
+        matches!(&self.0, Kind::Shm(link) if !link.has_spare())
     }
 
     /// Sends the reserved slice from where it lies.

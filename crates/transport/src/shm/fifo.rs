@@ -7,36 +7,49 @@
 //! |---|---|---|
 //! | inline | in the header | one |
 //! | lines (LL) | in the header and in lines that each carry the stamp | one, since all are fetched together |
-//! | body (Simple) | in the slot's body, or in a [spare](super::spares) | two: the header, then the body |
+//! | spare (Simple) | in a [spare](super::spares), if the writer has one | two: the header, then the payload |
+//! | short (Simple) | in the slot | two |
+//! | body (Simple) | in the next of the `BODIES` | two |
 //! | loan | in the writer's own buffer | two |
+//!
+//! Slots outnumber bodies, since it takes many short slices to cover the time that a slot needs to
+//! come back, and few long ones.
 //!
 //! Counters only grow, and 64 bits do not wrap. `tests/model` checks this file with loom, and that
 //! each of its orderings is needed.
 
 use super::spares::Spares;
-use super::sync::{AtomicU32, AtomicU64, Plain, SLOTS, yield_now};
+use super::sync::{AtomicU32, AtomicU64, BODIES, Plain, SLOTS, yield_now};
 use crate::Slice;
+use crate::shm::cache::{Intent, prefetch};
+use ferrule_base::step::MIN_SLOTS;
 use ferrule_base::{Fingerprint, Protocol};
+use std::cell::UnsafeCell;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 const INLINE_BYTES: usize = 32;
 const LINE_BYTES: usize = 56;
-/// With the header, an even number that is not a page: slots then fall in different cache sets.
 const LINES: usize = 65;
 /// The most payload in a slice of the LL protocol.
 pub const LOW_LATENCY_BYTES: usize = (INLINE_BYTES + LINES * LINE_BYTES) / 64 * 64;
+const SHORT_BYTES: usize = 2048;
 
 const INLINE: u8 = 0;
 const IN_LINES: u8 = 1;
-const IN_BODY: u8 = 2;
-const ON_LOAN: u8 = 3;
-const NO_SPARE: u8 = u8::MAX;
+const IN_SPARE: u8 = 2;
+const SHORT: u8 = 3;
+const IN_BODY: u8 = 4;
+const ON_LOAN: u8 = 5;
 
 /// A writer that has run out of slots polls `Control::released`, and each store to that must then
-/// fetch its line back. So slots go back this many at a time.
-const RELEASED_TOGETHER: u64 = SLOTS / 2;
-const _: () = assert!(SLOTS - RELEASED_TOGETHER + 1 >= ferrule_base::step::MIN_SLOTS as u64);
+/// fetch its line back. So slots go back half of them at a time, and so do bodies.
+const SLOTS_RELEASED: u64 = SLOTS / 2;
+const BODIES_RELEASED: u64 = BODIES / 2;
+const _: () = assert!(SLOTS >= BODIES && BODIES - BODIES_RELEASED + 1 >= MIN_SLOTS as u64);
+
+/// Each end prefetches the slot this far past the one that it is at.
+const AHEAD: u64 = 2;
 
 /// In `Control::loan`: the reader is using lent memory.
 const READING: u32 = 1;
@@ -67,8 +80,8 @@ struct Description {
     /// The low bits of the opposite FIFO's `released`, which saves its writer a cache miss.
     credit: u16,
     form: u8,
-    /// The spare that holds the payload, in place of the slot's body.
-    spare: u8,
+    /// Which spare, or which body, holds the payload.
+    number: u8,
 }
 
 #[repr(C, align(64))]
@@ -82,7 +95,37 @@ struct Line {
 struct Slot {
     header: Header,
     lines: [Line; LINES],
+    short: UnsafeCell<[u8; SHORT_BYTES]>,
 }
+
+impl Slot {
+    /// No early exit, so that the lines' cache misses overlap.
+    #[inline(never)]
+    fn are_lines_stamped(&self, bytes: usize, stamp: u64) -> bool {
+        let lines = self.lines.iter().take(lines_for(bytes));
+        lines.fold(true, |all, line| all & (line.stamp.load(Acquire) == stamp))
+    }
+
+    /// Gathers an LL payload.
+    ///
+    /// # Safety
+    /// Its lines are stamped, and the slot has not been released.
+    #[inline(never)]
+    unsafe fn unpack(&self, bytes: usize, to: &mut Unpacked) -> *const u8 {
+        let (first, rest) = to.0.split_first_chunk_mut().expect("it holds a header's share");
+        // SAFETY: the caller's promise.
+        *first = unsafe { *self.header.inline.to_read() };
+        for (line, payload) in self.lines.iter().zip(rest.as_chunks_mut().0).take(lines_for(bytes))
+        {
+            // SAFETY: as above.
+            *payload = unsafe { *line.payload.to_read() };
+        }
+        to.0.as_ptr()
+    }
+}
+
+// Slots then start in different cache sets.
+const _: () = assert!(size_of::<Slot>() % 256 == 128);
 
 #[repr(C)]
 struct Shared {
@@ -115,7 +158,7 @@ unsafe impl Send for Fifo {}
 
 impl Fifo {
     pub(super) fn size(slot_bytes: usize) -> usize {
-        size_of::<Shared>() + SLOTS as usize * slot_bytes
+        size_of::<Shared>() + BODIES as usize * slot_bytes
     }
 
     pub(super) fn new(start: *mut u8, slot_bytes: usize) -> Self {
@@ -134,16 +177,18 @@ impl Fifo {
     }
 
     #[inline]
-    fn body(&self, slice: u64) -> *mut u8 {
-        self.start.wrapping_add(size_of::<Shared>() + (slice % SLOTS) as usize * self.slot_bytes)
+    fn body(&self, number: u64) -> *mut u8 {
+        self.start.wrapping_add(size_of::<Shared>() + (number % BODIES) as usize * self.slot_bytes)
     }
 }
 
 #[inline]
-fn form(bytes: usize, protocol: Protocol) -> u8 {
+fn form(bytes: usize, protocol: Protocol, has_spare: bool) -> u8 {
     match protocol {
         _ if bytes <= INLINE_BYTES => INLINE,
         Protocol::LowLatency if bytes <= LOW_LATENCY_BYTES => IN_LINES,
+        _ if has_spare => IN_SPARE,
+        _ if bytes <= SHORT_BYTES => SHORT,
         _ => IN_BODY,
     }
 }
@@ -162,6 +207,9 @@ pub(super) struct Writer {
     credited: u64,
     /// `sent`, just after the last loan.
     lent: u64,
+    /// `sent`, just after each body's last slice.
+    filled: [u64; BODIES as usize],
+    next_body: u8,
     staging: Box<Unpacked>,
 }
 
@@ -176,13 +224,16 @@ impl Writer {
             released: 0,
             credited: 0,
             lent: 0,
+            filled: [0; _],
+            next_body: 0,
             staging: Box::new(Unpacked([0; _])),
         }
     }
 
     #[inline(always)]
-    pub(super) fn has_room(&mut self) -> bool {
+    pub(super) fn has_room(&mut self, bytes: usize) -> bool {
         self.has_released((self.sent + 1).saturating_sub(SLOTS))
+            && (bytes <= SHORT_BYTES || self.has_released(self.filled[usize::from(self.next_body)]))
     }
 
     #[inline]
@@ -209,10 +260,12 @@ impl Writer {
     #[inline(always)]
     pub(super) fn slot(&mut self, bytes: usize, protocol: Protocol, spares: &Spares) -> *mut u8 {
         assert!(bytes <= self.fifo.slot_bytes, "a slice of {bytes} bytes does not fit its slot");
-        match form(bytes, protocol) {
+        match form(bytes, protocol, spares.has_any()) {
             INLINE => self.fifo.slot(self.sent).header.inline.to_write().cast(),
             IN_LINES => self.staging.0.as_mut_ptr(),
-            _ => spares.next().unwrap_or_else(|| self.fifo.body(self.sent)),
+            IN_SPARE => spares.next(),
+            SHORT => self.fifo.slot(self.sent).short.get().cast(),
+            _ => self.fifo.body(self.next_body.into()),
         }
     }
 
@@ -225,22 +278,60 @@ impl Writer {
         credit: u64,
         spares: &mut Spares,
     ) {
-        let form = form(bytes, protocol);
-        let spare = if form == IN_BODY { spares.give() } else { None }.unwrap_or(NO_SPARE);
+        let form = form(bytes, protocol, spares.has_any());
+        let number = match form {
+            IN_SPARE => spares.give(),
+            IN_BODY => self.give_body(),
+            _ => 0,
+        };
         let description =
-            Description { fingerprint, bytes: bytes as u32, credit: credit as u16, form, spare };
-        if form != IN_LINES {
-            return self.stamp(description);
+            Description { fingerprint, bytes: bytes as u32, credit: credit as u16, form, number };
+        if form == IN_LINES {
+            let first = self.staging.0.first_chunk().expect("it holds a header's share");
+            // SAFETY: the slot is ours until it is stamped.
+            unsafe { *self.fifo.slot(self.sent).header.inline.to_write() = *first };
         }
-        let (fifo, first) =
-            (self.fifo, self.staging.0.first_chunk().expect("it holds a header's share"));
-        let slot = fifo.slot(self.sent);
-        // SAFETY: each line of the slot is ours until it is stamped.
-        unsafe { *slot.header.inline.to_write() = *first };
         self.stamp(description);
+        if form == IN_LINES {
+            self.stamp_lines(bytes);
+        }
+        self.claim_ahead(form, bytes);
+    }
+
+    /// Takes a later slot's lines from the reader's cache, so that a like slice will not wait for them.
+    #[inline(always)]
+    fn claim_ahead(&self, form: u8, bytes: usize) {
+        let slice = self.sent - 1 + AHEAD;
+        if slice < self.released + SLOTS {
+            let slot = self.fifo.slot(slice);
+            prefetch(&raw const slot.header, 1, Intent::Write);
+            match form {
+                IN_LINES => prefetch(
+                    slot.lines.as_ptr(),
+                    lines_for(bytes) * size_of::<Line>(),
+                    Intent::Write,
+                ),
+                SHORT => prefetch(slot.short.get(), bytes, Intent::Write),
+                _ => {}
+            }
+        }
+    }
+
+    #[inline]
+    fn give_body(&mut self) -> u8 {
+        let number = self.next_body;
+        self.filled[usize::from(number)] = self.sent + 1;
+        self.next_body = (number + 1) % BODIES as u8;
+        number
+    }
+
+    /// Sends the rest of the LL payload whose header has just been stamped.
+    #[inline(never)]
+    fn stamp_lines(&self, bytes: usize) {
+        let slot = self.fifo.slot(self.sent - 1);
         let payloads = self.staging.0[INLINE_BYTES..].as_chunks().0;
         for (line, payload) in slot.lines.iter().zip(payloads).take(lines_for(bytes)) {
-            // SAFETY: as above.
+            // SAFETY: each line is ours until it is stamped.
             unsafe { *line.payload.to_write() = *payload };
             line.stamp.store(self.sent, Release);
         }
@@ -254,7 +345,7 @@ impl Writer {
             bytes: bytes as u32,
             credit: credit as u16,
             form: ON_LOAN,
-            spare: NO_SPARE,
+            number: 0,
         });
         self.lent = self.sent;
     }
@@ -290,6 +381,8 @@ pub(super) struct Reader {
     released: u64,
     /// Whether we have set `READING`.
     borrowing: bool,
+    /// Whether the slice that was taken ends a run of bodies.
+    frees_bodies: bool,
     staging: Box<Unpacked>,
 }
 
@@ -297,7 +390,13 @@ impl Reader {
     /// # Safety
     /// As [`Writer::new`].
     pub(super) unsafe fn new(fifo: Fifo) -> Self {
-        Self { fifo, released: 0, borrowing: false, staging: Box::new(Unpacked([0; _])) }
+        Self {
+            fifo,
+            released: 0,
+            borrowing: false,
+            frees_bodies: false,
+            staging: Box::new(Unpacked([0; _])),
+        }
     }
 
     #[inline]
@@ -305,22 +404,21 @@ impl Reader {
         self.released
     }
 
+    /// Fetches a later header. That gains if the writer is ahead, and else only hinders it.
+    #[inline(always)]
+    pub(super) fn look_ahead(&self) {
+        prefetch(&raw const self.fifo.slot(self.released + AHEAD).header, 1, Intent::Read);
+    }
+
     #[inline(always)]
     pub(super) fn peek(&self, expected_bytes: usize, protocol: Protocol) -> Option<Arrival> {
-        let Slot { header, lines } = self.fifo.slot(self.released);
-        let is_stamped = |stamp: &AtomicU64| stamp.load(Acquire) == self.released + 1;
-        // No early exit, so that the lines' cache misses overlap.
-        let are_stamped = |bytes| {
-            lines
-                .iter()
-                .take(lines_for(bytes))
-                .fold(true, |all, line| all & is_stamped(&line.stamp))
-        };
-        if form(expected_bytes, protocol) == IN_LINES {
+        let (slot @ Slot { header, .. }, stamp) =
+            (self.fifo.slot(self.released), self.released + 1);
+        if form(expected_bytes, protocol, false) == IN_LINES {
             // Only to fetch them with the header, which alone knows what was really sent.
-            std::hint::black_box(are_stamped(expected_bytes));
+            std::hint::black_box(slot.are_lines_stamped(expected_bytes, stamp));
         }
-        if !is_stamped(&header.stamp) {
+        if header.stamp.load(Acquire) != stamp {
             return None;
         }
         // SAFETY: the slot is ours from its stamp until we release it.
@@ -333,7 +431,7 @@ impl Reader {
                     bytes as usize,
                 )
             }
-            IN_LINES if !are_stamped(bytes as usize) => return None,
+            IN_LINES if !slot.are_lines_stamped(bytes as usize, stamp) => return None,
             _ => Arrival::Copy,
         })
     }
@@ -345,26 +443,19 @@ impl Reader {
         let slot = self.fifo.slot(self.released);
         let inline = slot.header.inline.to_read();
         // SAFETY: the slot is ours from its stamp until we release it.
-        let Description { fingerprint, bytes, credit, form, spare } =
+        let Description { fingerprint, bytes, credit, form, number } =
             unsafe { *slot.header.description.to_read() };
         let (bytes, mut loan) = (bytes as usize, None);
         let data: *const u8 = match form {
             INLINE => inline.cast(),
-            IN_BODY if spare == NO_SPARE => self.fifo.body(self.released),
-            IN_BODY => spares.gain(spare),
-            IN_LINES => {
-                let (first, rest) =
-                    self.staging.0.split_first_chunk_mut().expect("it holds a header's share");
-                // SAFETY: as above.
-                *first = unsafe { *inline };
-                for (line, payload) in
-                    slot.lines.iter().zip(rest.as_chunks_mut().0).take(lines_for(bytes))
-                {
-                    // SAFETY: as above.
-                    *payload = unsafe { *line.payload.to_read() };
-                }
-                self.staging.0.as_ptr()
+            IN_SPARE => spares.gain(number, bytes),
+            SHORT => slot.short.get().cast(),
+            IN_BODY => {
+                self.frees_bodies = (u64::from(number) + 1).is_multiple_of(BODIES_RELEASED);
+                self.fifo.body(number.into())
             }
+            // SAFETY: as above, and `peek` has seen the lines' stamps.
+            IN_LINES => unsafe { slot.unpack(bytes, &mut self.staging) },
             _ => {
                 self.borrowing = true;
                 // The stamp has acquired the buffer; this only settles who came first.
@@ -382,11 +473,11 @@ impl Reader {
     /// Frees the slot, and says whether its payload stayed valid throughout.
     #[inline(always)]
     pub(super) fn release(&mut self) -> bool {
-        let was_lent = self.borrowing;
+        // The writer waits for a loan, but of slots and bodies it has others to go on with.
+        let is_awaited = self.borrowing | std::mem::take(&mut self.frees_bodies);
         let valid = self.abandon();
         self.released += 1;
-        // The writer waits for a loan, but of slots it has others to go on with.
-        if was_lent || self.released.is_multiple_of(RELEASED_TOGETHER) {
+        if is_awaited || self.released.is_multiple_of(SLOTS_RELEASED) {
             self.fifo.shared().control.released.store(self.released, Release);
         }
         valid

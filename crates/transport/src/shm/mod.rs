@@ -1,6 +1,7 @@
 //! Links through shared memory.
 
 mod buffer;
+mod cache;
 mod fifo;
 mod loans;
 mod segment;
@@ -26,6 +27,8 @@ pub(crate) struct ShmLink {
     writer: Writer,
     reader: Reader,
     spares: Spares,
+    /// Whether a slice has been published since the last was taken.
+    has_answered: bool,
     loans: Box<Loans>,
     /// Behind all the rest.
     segment: Segment,
@@ -46,14 +49,15 @@ impl ShmLink {
             writer,
             reader,
             spares: segment.spares(lower),
+            has_answered: false,
             loans: Box::new(Loans::new(fabric, peer, channel)),
             segment,
         }
     }
 
     #[inline(always)]
-    pub(crate) fn reserve(&mut self, _bytes: usize) -> Result<bool> {
-        Ok(self.writer.has_room())
+    pub(crate) fn reserve(&mut self, bytes: usize) -> Result<bool> {
+        Ok(self.writer.has_room(bytes))
     }
 
     #[inline(always)]
@@ -64,6 +68,7 @@ impl ShmLink {
     #[inline(always)]
     pub(crate) fn publish(&mut self, fingerprint: Fingerprint, bytes: usize, protocol: Protocol) {
         self.writer.publish(fingerprint, bytes, protocol, self.reader.released(), &mut self.spares);
+        self.has_answered = true;
     }
 
     #[inline]
@@ -73,7 +78,7 @@ impl ShmLink {
 
     #[inline]
     pub(crate) fn has_spare(&self) -> bool {
-        self.spares.next().is_some()
+        self.spares.has_any()
     }
 
     pub(crate) fn lend(&mut self, fingerprint: Fingerprint, data: *const u8, bytes: usize) {
@@ -94,6 +99,10 @@ impl ShmLink {
     pub(crate) fn take(&mut self) -> Result<Slice> {
         let (mut slice, loan, credit) = self.reader.take(&mut self.spares).ok_or_else(withdrawn)?;
         self.writer.credit(credit);
+        // Only where slices flow one way can the writer be ahead.
+        if !std::mem::take(&mut self.has_answered) {
+            self.reader.look_ahead();
+        }
         if let Some(loan) = loan {
             slice.data = self.loans.resolve(loan, slice.bytes)?.expect("has_slice has found it");
         }

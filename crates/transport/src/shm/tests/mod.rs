@@ -1,8 +1,8 @@
 mod model;
 
 use super::fifo::Loan;
+use super::sync::{BODIES, SLOTS};
 use super::*;
-use crate::SLOTS;
 use std::time::{Duration, Instant};
 
 const SLOT_BYTES: usize = 8192;
@@ -25,7 +25,7 @@ fn ends(segment: &Segment) -> [End; 2] {
 
 impl End {
     fn send(&mut self, payload: &[u8], protocol: Protocol) -> bool {
-        self.writer.has_room() && {
+        self.writer.has_room(payload.len()) && {
             let slot = self.writer.slot(payload.len(), protocol, &self.spares);
             // SAFETY: the slot is ours, and that long.
             unsafe { slot.copy_from(payload.as_ptr(), payload.len()) };
@@ -54,8 +54,8 @@ impl End {
 
 #[test]
 fn slices_of_every_form_cross_whole_and_in_order_both_ways_at_once() {
-    const SIZES: [usize; 9] =
-        [0, 1, 32, 33, 88, 89, LOW_LATENCY_BYTES, LOW_LATENCY_BYTES + 1, SLOT_BYTES];
+    const SIZES: [usize; 11] =
+        [0, 1, 32, 33, 88, 89, 2048, 2049, LOW_LATENCY_BYTES, LOW_LATENCY_BYTES + 1, SLOT_BYTES];
     const SLICES: usize = 4000;
     let payload = |side: usize, slice: usize| -> Vec<u8> {
         (0..SIZES[slice % SIZES.len()]).map(|at| (at * 7 + slice * 13 + side) as u8).collect()
@@ -84,6 +84,27 @@ fn slices_of_every_form_cross_whole_and_in_order_both_ways_at_once() {
 }
 
 #[test]
+fn one_way_traffic_of_any_mix_of_lengths_never_stalls_or_overwrites() {
+    let (segment, _) = Segment::create(SLOT_BYTES).unwrap();
+    let [mut sender, mut receiver] = ends(&segment);
+    // Gives the sender's spare away.
+    assert!(sender.send(&[0; 100], Protocol::Simple) && receiver.receive().is_some());
+    for long_every in 1..=SLOTS as usize + 1 {
+        let payload = |slice: usize| {
+            vec![slice as u8; if slice.is_multiple_of(long_every) { SLOT_BYTES } else { 100 }]
+        };
+        let mut sent = 0;
+        for received in 0..200 {
+            while sent < 200 && sender.send(&payload(sent), Protocol::Simple) {
+                sent += 1;
+            }
+            assert!(sent == 200 || sent - received > BODIES as usize / 2, "{long_every}");
+            assert_eq!(receiver.receive(), Some(payload(received)), "{long_every}");
+        }
+    }
+}
+
+#[test]
 fn a_credit_that_lay_unread_while_its_bits_wrapped_frees_no_slot() {
     let (segment, _) = Segment::create(SLOT_BYTES).unwrap();
     let [mut busy, mut quiet] = ends(&segment);
@@ -93,7 +114,7 @@ fn a_credit_that_lay_unread_while_its_bits_wrapped_frees_no_slot() {
     }
     while busy.send(&[], Protocol::Simple) {}
     assert!(busy.receive().is_some());
-    assert!(!busy.writer.has_room());
+    assert!(!busy.writer.has_room(0));
 }
 
 #[test]

@@ -18,11 +18,12 @@ use sync::{SITES, WEAKENED, note_read, note_write};
 
 /// The most times in an execution that a thread is interrupted, besides when it waits.
 const PREEMPTIONS: usize = 3;
-const SLOT_BYTES: usize = 256;
+const SLOT_BYTES: usize = 2112;
 /// A payload of each form that is copied.
 const INLINE: (usize, Protocol) = (8, Protocol::Simple);
 const LINES: (usize, Protocol) = (40, Protocol::LowLatency);
-const BODY: (usize, Protocol) = (64, Protocol::Simple);
+const SHORT: (usize, Protocol) = (64, Protocol::Simple);
+const BODY: (usize, Protocol) = (SLOT_BYTES, Protocol::Simple);
 /// Stands for the user's buffer.
 static LENT: u8 = 0;
 
@@ -41,7 +42,7 @@ fn until(mut is_ready: impl FnMut() -> bool) {
 impl End {
     /// Sends slice `number`, every byte of which is that.
     fn send(&mut self, number: u8, (bytes, protocol): (usize, Protocol)) {
-        until(|| self.writer.has_room());
+        until(|| self.writer.has_room(bytes));
         let slot = self.writer.slot(bytes, protocol, &self.spares);
         note_write(slot);
         // SAFETY: the slot is ours, and that long.
@@ -57,6 +58,7 @@ impl End {
         until(|| matches!(self.reader.peek(0, protocol), Some(Arrival::Copy)));
         let (slice, _, credit) = self.reader.take(&mut self.spares).unwrap();
         self.writer.credit(credit);
+        self.reader.look_ahead();
         note_read(slice.data);
         assert_eq!((slice.fingerprint.call, slice.bytes), (number.into(), bytes));
         // SAFETY: the slice is ours until it is released.
@@ -114,7 +116,7 @@ where
 /// The writer runs ahead until it has to wait for a slot, which it then fills in any form.
 fn one_way() {
     for forms in
-        [[INLINE; 5], [LINES, BODY, BODY, INLINE, LINES], [BODY, BODY, INLINE, INLINE, BODY]]
+        [[INLINE; 5], [LINES, SHORT, SHORT, INLINE, LINES], [BODY, BODY, BODY, INLINE, BODY]]
     {
         check(move || {
             let each = move |act: fn(&mut End, u8, (usize, Protocol))| {

@@ -13,6 +13,7 @@ pub(super) use loom::thread::yield_now;
 
 /// The fewest that still go back several at a time.
 pub(super) const SLOTS: u64 = 4;
+pub(super) const BODIES: u64 = 2;
 
 /// A place in the FIFO's source that orders memory.
 pub(super) type Site = &'static Location<'static>;
