@@ -25,7 +25,7 @@ macro_rules! exports {
     ($(fn $name:ident($($argument:ident: $Type:ty),* $(,)?) $body:block)*) => {$(
         $crate::boundary::twins! {
             fn $name($($argument: $Type),*) -> $crate::boundary::Code {
-                $crate::boundary::guard(|| $body)
+                $crate::boundary::guard(move || $body)
             }
         }
     )*};
@@ -76,11 +76,8 @@ impl Outcome for Status {
 /// Runs a call's body and gives its result code.
 #[inline(always)]
 pub(crate) fn guard<T: Outcome>(body: impl FnOnce() -> Result<T>) -> Code {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(outcome)) => outcome.code(),
-        Ok(Err(error)) => report(error),
-        Err(panic) => report(Error::from_panic(&*panic)),
-    }
+    catch_unwind(AssertUnwindSafe(|| body().map_or_else(report, Outcome::code)))
+        .unwrap_or_else(|panic| report(Error::from_panic(&*panic)))
 }
 
 /// Prints `error`, keeps it for `ncclGetLastError`, and gives its code.

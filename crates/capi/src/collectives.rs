@@ -32,6 +32,7 @@ const NONE: Arguments = Arguments {
     config: null(),
 };
 
+#[inline]
 pub(crate) fn data_type(number: c_int) -> Result<DataType> {
     DataType::from_number(number as usize).ok_or_else(|| {
         bad_argument(format_args!("datatype {number} is unknown: they go from 0 to 11"))
@@ -40,21 +41,24 @@ pub(crate) fn data_type(number: c_int) -> Result<DataType> {
 
 /// # Safety
 /// The arguments are as `nccl.h` asks.
-#[inline(never)]
+#[inline(always)] // Each export then has only the checks that its kind of call needs.
 unsafe fn submit(kind: Kind, comm: Comm, given: &Arguments) -> Result<Status> {
-    let submitted = comm.with(|handle| {
-        let data = data_type(given.datatype)?;
-        let mut request = Request::new(kind, given.sendbuff, given.recvbuff, given.count, data);
-        request.operator = handle.operator(given.op, data)?;
-        request.peer = given.peer.into();
-        request.stream.handle = given.stream;
-        if !given.config.is_null() {
+    let submitted = comm.with(
+        #[inline(always)]
+        |handle| {
+            let data = data_type(given.datatype)?;
+            let mut request = Request::new(kind, given.sendbuff, given.recvbuff, given.count, data);
+            request.operator = handle.operator(given.op, data)?;
+            request.peer = given.peer.into();
+            request.stream.handle = given.stream;
+            if !given.config.is_null() {
+                // SAFETY: the caller's promise.
+                unsafe { CallConfig::apply(given.config, &mut request)? };
+            }
             // SAFETY: the caller's promise.
-            unsafe { CallConfig::apply(given.config, &mut request)? };
-        }
-        // SAFETY: the caller's promise.
-        unsafe { handle.submit(&request) }
-    });
+            unsafe { handle.submit(&request) }
+        },
+    );
     submitted.inspect_err(raw::fail_group)
 }
 

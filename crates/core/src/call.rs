@@ -39,20 +39,22 @@ pub(crate) struct Span {
     pub bytes: usize,
 }
 
+/// The reason is a closure, so that a call which passes spends nothing on preparing it.
 #[cold]
-fn refuse(kind: Kind, why: std::fmt::Arguments<'_>) -> Error {
-    Error::argument(format_args!("{kind}: {why}"))
+#[inline(never)]
+fn refuse(kind: Kind, why: impl FnOnce() -> String) -> Error {
+    Error::argument(format_args!("{kind}: {}", why()))
 }
 
 impl Span {
-    #[inline]
+    #[inline(always)]
     fn new(kind: Kind, name: &str, pointer: *const u8, bytes: usize) -> Result<Self> {
         let address = pointer.expose_provenance();
         match bytes {
             0 => Ok(Self::default()),
-            _ if address == 0 => Err(refuse(kind, format_args!("{name} is NULL"))),
+            _ if address == 0 => Err(refuse(kind, move || format!("{name} is NULL"))),
             _ if address.checked_add(bytes).is_none() => {
-                Err(refuse(kind, format_args!("count takes {name} past the end of memory")))
+                Err(refuse(kind, move || format!("count takes {name} past the end of memory")))
             }
             _ => Ok(Self { address, bytes }),
         }
@@ -66,7 +68,7 @@ impl Span {
 
 impl Request {
     /// How many times `count` elements this rank's input and output hold.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn shape(&self, rank: Rank, size: u32) -> (usize, usize) {
         use Collective::*;
         let (collective, is_root) = match self.kind {
@@ -96,23 +98,18 @@ impl Call {
     /// Checks `request` for `rank` of `size`. The result may be [empty](Self::is_empty).
     #[inline(always)]
     pub(crate) fn new(request: &Request, rank: Rank, size: u32) -> Result<Self> {
-        let kind = request.kind;
-        let other = |name: &str| match u32::try_from(request.peer) {
+        let Request { kind, peer, .. } = *request;
+        let other = |name: &str| match u32::try_from(peer) {
             Ok(peer) if peer < size => Ok(Rank(peer)),
-            _ => Err(refuse(
-                kind,
-                format_args!(
-                    "{name} {} is out of range: ranks go from 0 to {}",
-                    request.peer,
-                    size - 1
-                ),
-            )),
+            _ => Err(refuse(kind, move || {
+                format!("{name} {peer} is out of range: ranks go from 0 to {}", size - 1)
+            })),
         };
         let (collective, route, root) = match request.kind {
             Kind::Send => (Collective::SendRecv, Route::Send(other("peer")?), Rank(0)),
             Kind::Receive => (Collective::SendRecv, Route::Receive(other("peer")?), Rank(0)),
             Kind::Collective(Collective::SendRecv) => {
-                return Err(refuse(kind, format_args!("it is no collective")));
+                return Err(refuse(kind, || "it is no collective".into()));
             }
             Kind::Collective(rooted) if rooted.is_rooted() => {
                 (rooted, Route::Collective, other("root")?)
@@ -124,10 +121,9 @@ impl Call {
         let is_per_rank = collective.input_is_per_rank() || collective.output_is_per_rank();
         let widest = data.size() * if is_per_rank { size as usize } else { 1 };
         if count.checked_mul(widest).is_none_or(|bytes| bytes > MOST_BYTES) {
-            return Err(refuse(
-                kind,
-                format_args!("count {count} of {data} overflows a buffer's size"),
-            ));
+            return Err(refuse(kind, move || {
+                format!("count {count} of {data} overflows a buffer's size")
+            }));
         }
         let bytes = count * data.size();
         let (inputs, outputs) = request.shape(rank, size);
@@ -138,13 +134,12 @@ impl Call {
                 whole.address + if whole.bytes > part.bytes { rank.index() * bytes } else { 0 }
             };
             if own_block(input, output) != own_block(output, input) {
-                return Err(refuse(
-                    kind,
-                    format_args!(
+                return Err(refuse(kind, move || {
+                    format!(
                         "sendbuff ({:#x}, {} bytes) and recvbuff ({:#x}, {} bytes) overlap, other than in place",
                         input.address, input.bytes, output.address, output.bytes
-                    ),
-                ));
+                    )
+                }));
             }
         }
 

@@ -2,34 +2,39 @@
 //!
 //! The smallest take about as long as one cache miss, so queues, turns and tickets would double their
 //! time. This sends the same slices as a lane would, from a copy of the schedule in which every
-//! offset and port is worked out already, and spins right at each connection. If a peer is late, the
+//! offset and port is worked out already, and waits right at each connection. If a peer is late, the
 //! call carries on as an ordinary lane.
 
 use super::planner::Program;
 use super::ports::{Blamed, Fault, Port};
+use super::stores::LEAST_STREAMED;
 use crate::call::Call;
+use crate::rank::Patience;
 use ferrule_base::step::{Geometry, Place, Schedule};
 use ferrule_base::{Fingerprint, Protocol};
-use ferrule_kernels::host::{Pass, Reducer};
+use ferrule_graph::LinkKind;
+use ferrule_kernels::host::{Pass, Reducer, copy_bytes};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr;
 
-/// The most bytes in a slice. Beyond it, lending a buffer gains more than the short way does.
+/// The most bytes in a slice. Beyond them, lending a buffer gains more than the short way does.
 const LONGEST: u64 = 32 << 10;
+const LONGEST_ON_NETWORK: u64 = (128 << 10) - 1;
 /// The most sources, and the most sinks, in a step.
 const WIDEST: usize = 16;
+/// The longest slice for which spinning beats letting another rank have a shared core.
+const LONGEST_SPUN_FOR: usize = 4 << 10;
 
-/// Whether `$poll` gives `Ok(true)` within `$spins` more tries. A closure would not be inlined.
-macro_rules! spin {
-    ($spins:expr, $poll:expr) => {{
-        let mut spins = $spins;
+/// Whether `$poll` gives `Ok(true)` within the journey's patience. A closure would not be inlined.
+macro_rules! wait {
+    ($journey:expr, $poll:expr) => {{
+        let Journey { mut patience, flushes, .. } = $journey;
         loop {
             let is_ready = matches!($poll, Ok(true));
-            if is_ready || spins == 0 {
+            if is_ready || !patience.pause(flushes) {
                 break is_ready;
             }
-            spins -= 1;
-            std::hint::spin_loop();
         }
     }};
 }
@@ -44,13 +49,40 @@ pub(super) struct Itinerary {
 
 /// One repetition of a step.
 struct Leg {
+    shape: Shape,
     /// The step and the repetition.
     position: (u32, u32),
-    sources: usize,
-    sinks: usize,
     bytes: usize,
     pre: Option<usize>,
     post: bool,
+}
+
+/// A leg's ends. The commonest get code of their own, with no loops left in it.
+enum Shape {
+    Send {
+        from: usize,
+        to: u32,
+    },
+    Receive {
+        from: u32,
+        to: usize,
+    },
+    Keep {
+        from: usize,
+        to: usize,
+    },
+    /// Our input and a peer's slice, or the other way round, into the output.
+    Combine {
+        own: usize,
+        peer: u32,
+        is_own_first: bool,
+        to: usize,
+    },
+    /// These of the itinerary's ends, of which that many are sources.
+    Any {
+        ends: Range<usize>,
+        sources: usize,
+    },
 }
 
 /// A port's number, or an offset into one of the user's buffers.
@@ -62,24 +94,25 @@ enum End {
 }
 
 /// What all legs of a running call share.
+#[derive(Clone, Copy)]
 pub(super) struct Journey<'a> {
     pub call: &'a Call,
     pub fingerprint: Fingerprint,
     pub reducer: &'a Reducer,
     pub protocol: Protocol,
-    /// Polls of a connection before the call gives up the short way.
-    pub spins: u32,
+    pub patience: Patience,
     /// Whether some link holds slices back until it is flushed.
     pub flushes: bool,
 }
 
 /// Whether one channel's part of a call is small and simple enough.
-fn suits(schedule: &Schedule, geometry: &Geometry) -> bool {
+fn suits(schedule: &Schedule, geometry: &Geometry, link: LinkKind) -> bool {
     let is_narrow = schedule
         .steps
         .iter()
         .all(|step| step.sources.max(step.sinks) as usize <= WIDEST && step.span == 1);
-    let is_small = geometry.rounds == 1 && geometry.chunk <= LONGEST;
+    let longest = if link == LinkKind::Net { LONGEST_ON_NETWORK } else { LONGEST };
+    let is_small = geometry.rounds == 1 && geometry.chunk <= longest;
     is_narrow && is_small && schedule.lanes.len() == 1 && schedule.scratch == 0
 }
 
@@ -95,70 +128,65 @@ impl Itinerary {
     }
 
     /// Fills an empty itinerary with the call's only part, if that suits.
-    pub(super) fn unroll(&mut self, program: &Program, geometry: &Geometry, reducer: &Reducer) {
+    pub(super) fn unroll(
+        &mut self,
+        program: &Program,
+        geometry: &Geometry,
+        reducer: &Reducer,
+        link: LinkKind,
+    ) {
         let schedule = &program.schedule;
-        if !suits(schedule, geometry) {
+        if !suits(schedule, geometry, link) {
             return;
         }
         for (step, index) in schedule.steps.iter().zip(0..) {
             let (sources, sinks) = schedule.operands_of(step);
             let input = sources.iter().position(|source| source.place == Place::Input);
+            let pre = input.filter(|_| step.pre && reducer.has_pre());
+            let post = step.post && reducer.has_post();
             for repetition in 0..step.repeat {
                 let block = schedule.blocks_of(step, repetition)[0];
                 let offset = |stride: u64| (u64::from(block) * stride) as usize;
+                let first = self.ends.len();
                 self.ends.extend(sources.iter().chain(sinks).map(|operand| match operand.place {
                     Place::Peer => End::Port(program.ports[operand.index as usize].0),
                     Place::Input => End::Input(offset(geometry.input_stride)),
                     Place::Output => End::Output(offset(geometry.output_stride)),
                     Place::Scratch => unreachable!("the schedule has no scratch"),
                 }));
-                self.legs.push(Leg {
-                    position: (index, repetition),
-                    sources: sources.len(),
-                    sinks: sinks.len(),
-                    bytes: geometry.chunk(block, 0).1 as usize,
-                    pre: input.filter(|_| step.pre && reducer.has_pre()),
-                    post: step.post && reducer.has_post(),
-                });
+                let copies = pre.is_none() && !post;
+                let shape = match self.ends[first..].split_at(sources.len()) {
+                    (&[End::Input(from)], &[End::Port(to)]) if copies => Shape::Send { from, to },
+                    (&[End::Port(from)], &[End::Output(to)]) if copies => {
+                        Shape::Receive { from, to }
+                    }
+                    (&[End::Input(from)], &[End::Output(to)]) if copies => Shape::Keep { from, to },
+                    (
+                        &[End::Input(own), End::Port(peer)] | &[End::Port(peer), End::Input(own)],
+                        &[End::Output(to)],
+                    ) => Shape::Combine { own, peer, is_own_first: input == Some(0), to },
+                    _ => Shape::Any { ends: first..self.ends.len(), sources: sources.len() },
+                };
+                let bytes = geometry.chunk(block, 0).1 as usize;
+                self.legs.push(Leg { shape, position: (index, repetition), bytes, pre, post });
             }
         }
     }
 
-    /// Runs the call over ports that are idle, and in shared memory unless the journey `flushes`. If a
-    /// wait lasts too long, gives the step and repetition at which to carry on.
+    /// Runs the call over ports that are idle. If a wait lasts too long, gives the step and
+    /// repetition at which to carry on.
     ///
     /// # Safety
     /// The call is the one that this was unrolled for, and its buffers are valid and otherwise unused.
     #[inline(always)]
     pub(super) unsafe fn run(
         &self,
-        journey: &Journey,
+        journey: Journey,
         ports: &mut [Port],
     ) -> Blamed<Option<(u32, u32)>> {
-        let mut rest = &self.ends[..];
         for leg in &self.legs {
-            let ends;
-            (ends, rest) = rest.split_at(leg.sources + leg.sinks);
             // SAFETY: the caller's promise.
-            let has_run = unsafe {
-                // The commonest shapes get code of their own, with no loops left in it.
-                match *ends {
-                    [End::Input(from), End::Port(to)] => {
-                        leg.run(&[End::Input(from)], &[End::Port(to)], journey, ports)
-                    }
-                    [End::Port(from), End::Output(to)] => {
-                        leg.run(&[End::Port(from)], &[End::Output(to)], journey, ports)
-                    }
-                    [End::Input(from), End::Output(to)] => {
-                        leg.run(&[End::Input(from)], &[End::Output(to)], journey, ports)
-                    }
-                    [first, second, End::Output(to)] if leg.sources == 2 => {
-                        leg.run(&[first, second], &[End::Output(to)], journey, ports)
-                    }
-                    _ => leg.run_any(ends, journey, ports),
-                }
-            };
-            if !has_run? {
+            if !unsafe { leg.run(&self.ends, journey, ports) }? {
                 return Ok(Some(leg.position));
             }
         }
@@ -166,68 +194,159 @@ impl Itinerary {
     }
 }
 
-impl Leg {
-    #[inline(never)]
-    unsafe fn run_any(&self, ends: &[End], journey: &Journey, ports: &mut [Port]) -> Blamed<bool> {
-        let (sources, sinks) = ends.split_at(self.sources);
-        // SAFETY: the caller's promise.
-        unsafe { self.run(sources, sinks, journey, ports) }
+impl Journey<'_> {
+    #[inline(always)]
+    fn input(&self, offset: usize) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.call.input.address.wrapping_add(offset))
     }
 
-    /// Runs the leg if its connections get ready in time, and says whether they did.
     #[inline(always)]
-    unsafe fn run(
+    fn output(&self, offset: usize) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.call.output.address.wrapping_add(offset))
+    }
+
+    #[inline(always)]
+    fn publish(&self, port: &mut Port, bytes: usize) {
+        port.link.publish(self.fingerprint, bytes, self.protocol);
+        port.traffic.sent.add(bytes as u64);
+        if self.flushes {
+            // The last flush reports a failure.
+            let _ = port.link.flush();
+        }
+    }
+}
+
+impl Leg {
+    /// Runs the leg if its connections get ready in time, and says whether they did. One that fails
+    /// meanwhile is left for a lane to find.
+    #[inline(always)]
+    unsafe fn run(&self, ends: &[End], journey: Journey, ports: &mut [Port]) -> Blamed<bool> {
+        let (Self { bytes, pre, post, .. }, Journey { fingerprint, protocol, .. }) =
+            (self, journey);
+        let bytes = *bytes;
+        // SAFETY: each chunk lies within its slot or its buffer, which the caller vouches for, and
+        // the checker proves the rest.
+        unsafe {
+            match self.shape {
+                Shape::Send { from, to } => {
+                    let port = &mut ports[to as usize];
+                    if !wait!(journey, port.link.reserve(bytes)) {
+                        return Ok(false);
+                    }
+                    let (from, slot) = (journey.input(from), port.link.slot(bytes, protocol));
+                    if bytes >= LEAST_STREAMED && port.link.has_cold_slot() {
+                        let pass = Pass {
+                            sources: &[from],
+                            sinks: &[slot],
+                            bytes,
+                            pre: None,
+                            post: false,
+                            stream: None,
+                        };
+                        port.stores.fill(&Reducer::COPY, &pass, 0);
+                    } else {
+                        copy_bytes(from, slot, bytes);
+                    }
+                    journey.publish(port, bytes);
+                }
+                Shape::Receive { from, to } => {
+                    let port = &mut ports[from as usize];
+                    if !wait!(journey, port.link.has_slice(bytes, protocol)) {
+                        return Ok(false);
+                    }
+                    let slice = port.take(fingerprint, bytes).map_err(|fault| (from, fault))?;
+                    copy_bytes(slice, journey.output(to), bytes);
+                    port.link.release().map_err(|error| (from, Fault::Link(error)))?;
+                }
+                Shape::Keep { from, to } => {
+                    copy_bytes(journey.input(from), journey.output(to), bytes)
+                }
+                Shape::Combine { own, peer, is_own_first, to } => {
+                    let port = &mut ports[peer as usize];
+                    if !wait!(journey, port.link.has_slice(bytes, protocol)) {
+                        return Ok(false);
+                    }
+                    let slice = port.take(fingerprint, bytes).map_err(|fault| (peer, fault))?;
+                    let own = journey.input(own).cast_const();
+                    let sources = &if is_own_first { [own, slice] } else { [slice, own] };
+                    let sinks = &[journey.output(to)];
+                    journey.reducer.run(&Pass {
+                        sources,
+                        sinks,
+                        bytes,
+                        pre: *pre,
+                        post: *post,
+                        stream: None,
+                    });
+                    port.link.release().map_err(|error| (peer, Fault::Link(error)))?;
+                }
+                Shape::Any { ends: ref range, sources } => {
+                    let (sources, sinks) = ends[range.clone()].split_at(sources);
+                    return self.run_any(sources, sinks, &{ journey }, ports);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    #[inline(never)]
+    unsafe fn run_any(
         &self,
         sources: &[End],
         sinks: &[End],
         journey: &Journey,
         ports: &mut [Port],
     ) -> Blamed<bool> {
-        let (Self { bytes, pre, post, .. }, Journey { call, fingerprint, protocol, spins, .. }) =
-            (self, journey);
-        let (bytes, protocol) = (*bytes, *protocol);
+        let (Self { bytes, pre, post, .. }, Journey { fingerprint, protocol, .. }) =
+            (self, *journey);
+        let bytes = *bytes;
         // Room first: it is rarely lacking, and this way nothing stands between the last slice's
-        // arrival and its use. Only loans fail here, and a lane will find that.
-        for &sink in sinks {
-            if let End::Port(number) = sink {
-                let link = &mut ports[number as usize].link;
-                if !spin!(*spins, link.reserve(bytes)) {
-                    return Ok(false);
-                }
+        // arrival and its use.
+        for number in numbers(sinks) {
+            let port = &mut ports[number as usize];
+            if !wait!(*journey, port.link.reserve(bytes)) {
+                return Ok(false);
             }
         }
-        for &source in sources {
-            if let End::Port(number) = source {
-                let link = &mut ports[number as usize].link;
-                if !spin!(*spins, link.has_slice(bytes, protocol)) {
+        // Peers that need our core come first, or they would wait while we spin for the others.
+        let brief = if bytes <= LONGEST_SPUN_FOR && sources.len() > 2 {
+            Patience::FOR_ANOTHER_CORE
+        } else {
+            journey.patience
+        };
+        for (is_elsewhere, patience) in [(false, journey.patience), (true, brief)] {
+            for number in numbers(sources) {
+                let port = &mut ports[number as usize];
+                if port.is_elsewhere == is_elsewhere
+                    && !wait!(
+                        Journey { patience, ..*journey },
+                        port.link.has_slice(bytes, protocol)
+                    )
+                {
                     return Ok(false);
                 }
             }
         }
 
-        let at = |address: usize, offset| {
-            ptr::with_exposed_provenance_mut::<u8>(address.wrapping_add(offset))
-        };
         let (mut from, mut to) = ([MaybeUninit::uninit(); WIDEST], [MaybeUninit::uninit(); WIDEST]);
         for (&source, pointer) in sources.iter().zip(&mut from) {
             pointer.write(match source {
                 End::Port(number) => {
-                    let slice = ports[number as usize].take(*fingerprint, bytes);
+                    let slice = ports[number as usize].take(fingerprint, bytes);
                     slice.map_err(|fault| (number, fault))?
                 }
-                End::Input(offset) => at(call.input.address, offset),
-                End::Output(offset) => at(call.output.address, offset),
+                End::Input(offset) => journey.input(offset),
+                End::Output(offset) => journey.output(offset),
             });
         }
         for (&sink, pointer) in sinks.iter().zip(&mut to) {
             pointer.write(match sink {
                 End::Port(number) => ports[number as usize].link.slot(bytes, protocol),
-                End::Input(offset) => at(call.input.address, offset),
-                End::Output(offset) => at(call.output.address, offset),
+                End::Input(offset) => journey.input(offset),
+                End::Output(offset) => journey.output(offset),
             });
         }
-        // SAFETY: that many pointers were written. Each chunk lies within its slot or its buffer,
-        // which the caller vouches for, and the checker proves the rest.
+        // SAFETY: that many pointers were written, and the rest is as in `run`.
         unsafe {
             let sources = std::slice::from_raw_parts(from.as_ptr().cast(), sources.len());
             let sinks = std::slice::from_raw_parts(to.as_ptr().cast(), sinks.len());
@@ -241,23 +360,19 @@ impl Leg {
             });
         }
 
-        for &sink in sinks {
-            if let End::Port(number) = sink {
-                let port = &mut ports[number as usize];
-                port.link.publish(*fingerprint, bytes, protocol);
-                port.traffic.sent.add(bytes as u64);
-                if journey.flushes {
-                    // The last flush reports a failure.
-                    let _ = port.link.flush();
-                }
-            }
+        for number in numbers(sinks) {
+            journey.publish(&mut ports[number as usize], bytes);
         }
-        for &source in sources {
-            if let End::Port(number) = source {
-                let released = ports[number as usize].link.release();
-                released.map_err(|error| (number, Fault::Link(error)))?;
-            }
+        for number in numbers(sources) {
+            let released = ports[number as usize].link.release();
+            released.map_err(|error| (number, Fault::Link(error)))?;
         }
         Ok(true)
     }
+}
+
+/// The ports among `ends`.
+#[inline(always)]
+fn numbers(ends: &[End]) -> impl Iterator<Item = u32> {
+    ends.iter().filter_map(|end| if let End::Port(number) = *end { Some(number) } else { None })
 }

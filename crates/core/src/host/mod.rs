@@ -9,6 +9,7 @@ mod lane;
 mod planner;
 mod ports;
 mod stage;
+mod stores;
 
 use crate::Result;
 use crate::call::{Call, Route};
@@ -17,7 +18,7 @@ use crate::rank::Terms;
 use express::{Itinerary, Journey};
 use ferrule_base::Fingerprint;
 use ferrule_graph::CostModel;
-use ferrule_transport::{Link, Mailbox};
+use ferrule_transport::Mailbox;
 use planner::{Plan, Planner};
 use ports::Ports;
 use stage::Stage;
@@ -102,40 +103,43 @@ impl Engine {
         self.groups.push_back(calls.len());
     }
 
-    /// Tries to run a call right away, polling each connection at most `spins` times.
+    /// Tries to run a call right away, with only short waits.
     ///
     /// # Safety
     /// As [`Self::submit`].
     #[inline(always)]
-    pub(crate) unsafe fn attempt(&mut self, call: &Call, spins: u32) -> Result<Attempt> {
+    pub(crate) unsafe fn attempt(&mut self, call: &Call) -> Result<Attempt> {
         let is_idle = self.groups.is_empty() && self.remaining.is_none();
-        let express = self.planner.recall(call).filter(|(_, way)| is_idle && !way.is_empty());
-        let Some((plan, itinerary)) = express else {
-            return Ok(Attempt::Unsuited);
-        };
-        let links = self.planner.programs[plan.first.program as usize].ports.iter();
-        let mut links = links.map(|&(number, _)| &self.ports.all[number as usize].link);
-        if self.ports.journal.is_narrating() {
+        if !is_idle || call.route != Route::Collective || self.ports.journal.is_narrating() {
             return Ok(Attempt::Unsuited);
         }
-        // SAFETY: the caller's promise.
-        let journey = unsafe {
-            if links.clone().all(Link::is_shared_memory) {
-                travel::<false>(call, plan, itinerary, &mut self.ports, spins)
-            } else if links.all(|link| link.is_shared_memory() || link.is_network()) {
-                return self.attempt_over_network(call, spins);
-            } else {
-                return Ok(Attempt::Unsuited);
-            }
+        let Some((plan, itinerary)) = self.planner.recall(call).filter(|(_, way)| !way.is_empty())
+        else {
+            return Ok(Attempt::Unsuited);
         };
-        self.carry_on(call, journey?)
+        if !self.planner.programs[plan.first.program as usize].is_in_memory {
+            // SAFETY: the caller's promise.
+            return unsafe { self.attempt_over_network(call) };
+        }
+        // SAFETY: the caller's promise.
+        let journey = unsafe { travel::<false>(call, plan, itinerary, &mut self.ports) }?;
+        self.carry_on(call, journey)
     }
 
     #[inline(never)]
-    unsafe fn attempt_over_network(&mut self, call: &Call, spins: u32) -> Result<Attempt> {
+    unsafe fn attempt_over_network(&mut self, call: &Call) -> Result<Attempt> {
+        let (plan, _) = self.planner.recall(call).expect("it has just been recalled");
+        let program = plan.first.program as usize;
+        let program = &mut self.planner.programs[program];
+        let mut links =
+            program.ports.iter().map(|&(number, _)| &self.ports.all[number as usize].link);
+        program.is_in_memory = links.clone().all(|link| link.is_shared_memory());
+        if !links.all(|link| link.is_shared_memory() || link.is_network()) {
+            return Ok(Attempt::Unsuited);
+        }
         let (plan, itinerary) = self.planner.recall(call).expect("it has just been recalled");
         // SAFETY: the caller's promise.
-        let journey = unsafe { travel::<true>(call, plan, itinerary, &mut self.ports, spins) }?;
+        let journey = unsafe { travel::<true>(call, plan, itinerary, &mut self.ports) }?;
         let (sequence, None) = journey else { return self.carry_on(call, journey) };
         for &(number, _) in &self.planner.programs[plan.first.program as usize].ports {
             if self.ports.all[number as usize].link.flush() != Ok(true) {
@@ -236,15 +240,21 @@ unsafe fn travel<const FLUSHES: bool>(
     plan: &Plan,
     itinerary: &Itinerary,
     ports: &mut Ports,
-    spins: u32,
 ) -> Result<Travelled> {
     let sequence = ports.journal.record_collective(call, plan.method);
-    let plain = Fingerprint::new(&call.signature, sequence);
+    let plain = plan.fingerprint(sequence);
     let (fingerprint, reducer, protocol) =
         (plan.method.stamp(plain), &plan.reducer, plan.choice.protocol);
-    let journey = Journey { call, fingerprint, reducer, protocol, spins, flushes: FLUSHES };
+    let journey = Journey {
+        call,
+        fingerprint,
+        reducer,
+        protocol,
+        patience: ports.patience,
+        flushes: FLUSHES,
+    };
     // SAFETY: the caller's promise.
-    match unsafe { itinerary.run(&journey, &mut ports.all) } {
+    match unsafe { itinerary.run(journey, &mut ports.all) } {
         Ok(position) => Ok((sequence, position)),
         Err((port, fault)) => Err(ports.blame(port, plain, fault)),
     }

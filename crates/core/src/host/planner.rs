@@ -26,6 +26,8 @@ pub(super) struct Program {
     pub schedule: Schedule,
     /// For each of the schedule's peers: its port, and the slices of one round in each direction.
     pub ports: Vec<(u32, [u64; 2])>,
+    /// Whether all those ports have been seen to go through shared memory.
+    pub is_in_memory: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -45,6 +47,15 @@ pub(super) struct Plan {
     /// For any operator but one with a scalar.
     pub reducer: Reducer,
     pub method: Method,
+}
+
+impl Plan {
+    /// That of the collective with this plan and this number.
+    #[inline(always)]
+    pub(super) fn fingerprint(&self, sequence: u64) -> Fingerprint {
+        let (first, _) = self.key;
+        Fingerprint { call: first.call | sequence << Fingerprint::SEQUENCE_SHIFT, ..first }
+    }
 }
 
 /// A call's signature, with its route in place of a sequence number, and its tuning.
@@ -142,6 +153,7 @@ impl Planner {
                 &self.programs[first.program as usize],
                 &first.geometry,
                 &plan.reducer,
+                self.model.machine().inside.kind,
             );
         }
         *kept.insert(plan)
@@ -236,6 +248,6 @@ impl Program {
                 }
             }
         }
-        Self { schedule, ports: bound }
+        Self { schedule, ports: bound, is_in_memory: false }
     }
 }

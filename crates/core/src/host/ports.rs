@@ -1,9 +1,10 @@
 //! A rank's links, each made when first needed.
 
+use super::stores::Stores;
 use crate::Error;
 use crate::journal::{CHECKS, Journal, Traffic};
 use crate::method::disagreement;
-use crate::rank::{Rails, Terms, collnet};
+use crate::rank::{Patience, Rails, Terms, collnet};
 use ferrule_base::{Channel, Fingerprint, Rank};
 use ferrule_transport::{Fabric, Link, Mailbox};
 use std::collections::HashMap;
@@ -19,6 +20,9 @@ pub(super) struct Port {
     pub peer: Rank,
     pub channel: Channel,
     pub traffic: Arc<Traffic>,
+    /// Whether ranks share cores, but the peer cannot be on ours.
+    pub is_elsewhere: bool,
+    pub stores: Stores,
     /// Slices that lanes have passed in each direction.
     pub passed: [u64; 2],
     /// Slices that will have, once all started calls have ended. A call's turn comes when `passed`
@@ -47,6 +51,9 @@ pub(super) struct Ports {
     fabric: Fabric,
     rails: Rails,
     groups: collnet::Groups,
+    /// For each rank.
+    is_elsewhere: Vec<bool>,
+    pub patience: Patience,
     numbers: HashMap<(Rank, Channel), u32>,
     pub all: Vec<Port>,
     pub journal: Arc<Journal>,
@@ -55,10 +62,13 @@ pub(super) struct Ports {
 impl Ports {
     pub(super) fn new(terms: &Terms) -> Self {
         let Terms { fabric, rails, groups, .. } = terms;
+        let is_crowded = terms.ranks_per_core > 1.0;
         Self {
             fabric: fabric.clone(),
             rails: rails.clone(),
             groups: groups.clone(),
+            is_elsewhere: terms.rivals.iter().map(|&is_rival| is_crowded && !is_rival).collect(),
+            patience: Patience::new(is_crowded),
             numbers: HashMap::new(),
             all: Vec::new(),
             journal: Journal::new(terms),
@@ -83,6 +93,8 @@ impl Ports {
                 peer,
                 channel,
                 traffic: self.journal.traffic((channel, peer)),
+                is_elsewhere: self.is_elsewhere[peer.index()],
+                stores: Stores::default(),
                 passed: [0; 2],
                 promised: [0; 2],
                 transfers: [0; 2],

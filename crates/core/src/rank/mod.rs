@@ -26,7 +26,7 @@ pub(crate) use init::open_gpu;
 pub(crate) use rails::Rails;
 pub(crate) use survey::Survey;
 pub(crate) use terms::Terms;
-pub(crate) use wait::{Ticket, wait_for};
+pub(crate) use wait::{Patience, Ticket, wait_for};
 
 use crate::call::{Call, Route, pair_with_self};
 use crate::journal::{CHECKS, Journal};
@@ -200,12 +200,11 @@ impl RankState {
     ///
     /// # Safety
     /// The call's buffers stay valid, and otherwise unused, until it has ended.
-    #[inline(always)]
     pub(crate) unsafe fn run(&self, member: &Membership, call: &Call) -> Result<()> {
         let mut work = lock(&self.work);
         let attempt = match &mut work.engine {
             // SAFETY: the caller's promise.
-            Engine::Host(engine) => unsafe { engine.attempt(call, wait::spins(member.is_crowded)) },
+            Engine::Host(engine) => unsafe { engine.attempt(call) },
             _ => Ok(host::Attempt::Unsuited),
         };
         match attempt {

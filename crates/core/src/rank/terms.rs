@@ -79,6 +79,11 @@ impl Card {
         }
     }
 
+    fn may_share_core(&self, other: &Self) -> bool {
+        self.kernel == other.kernel
+            && (self.cpus.is_empty() || self.cpus.iter().any(|cpu| other.cpus.contains(cpu)))
+    }
+
     pub(super) fn to_bytes(&self) -> Vec<u8> {
         postcard::to_stdvec(self).expect("a vector takes any card")
     }
@@ -108,6 +113,8 @@ pub(crate) struct Terms {
     pub buffer_bytes: Option<u64>,
     /// Ranks for each core that they may use, on the most crowded machine.
     pub ranks_per_core: f32,
+    /// For each rank, whether it may run on a core of this one's.
+    pub rivals: Vec<bool>,
     /// The smallest last-level cache.
     pub last_level_bytes: u64,
     /// The network, for host ranks.
@@ -162,6 +169,7 @@ impl Terms {
             cards.iter().map(|card| limit(card).unwrap_or(unset)).min().unwrap_or(unset)
         };
         let (bus_ids, gpus) = cards.iter().filter_map(|card| card.gpu.clone()).unzip();
+        let own = &cards[mailbox.rank().index()];
         let mut terms = Self {
             tuner: None,
             rank: mailbox.rank(),
@@ -178,6 +186,7 @@ impl Terms {
             hosts,
             buffer_bytes,
             ranks_per_core: ranks_per_core(&cards),
+            rivals: cards.iter().map(|card| card.may_share_core(own)).collect(),
             l2_bytes: cards.iter().map(|card| card.l2_bytes).min().unwrap_or_default(),
             last_level_bytes: cards
                 .iter()

@@ -7,16 +7,49 @@ use std::time::{Duration, Instant};
 
 /// Some microseconds, which covers a peer that is merely a bit late.
 const SPINS: u32 = 256;
+/// Enough for the other ranks on a core to have their turns.
+const SHORT_YIELDS: u32 = 8;
 /// Yielding costs a peer nothing and keeps our latency low, but burns a core.
 const YIELD_FOR: Duration = Duration::from_millis(2);
 /// A nap is this share of the wait so far, so that sleeping lengthens a wait by little.
 const NAP_SHARE: u32 = 16;
 const LONGEST_NAP: Duration = Duration::from_millis(5);
 
-/// Polls before the first yield.
-#[inline]
-pub(super) fn spins(is_crowded: bool) -> u32 {
-    if is_crowded { 0 } else { SPINS }
+/// A short wait for one peer, which needs no clock and ends too soon to need the abort flag.
+#[derive(Clone, Copy)]
+pub(crate) struct Patience {
+    spins: u32,
+    yields: u32,
+}
+
+impl Patience {
+    /// Where ranks share cores, for a small slice from another core, once the peers on ours have
+    /// sent theirs. Yielding at once would only hand the core to a rank that is waiting too.
+    pub(crate) const FOR_ANOTHER_CORE: Self = Self { spins: SPINS / 2, yields: SHORT_YIELDS };
+
+    pub(crate) fn new(is_crowded: bool) -> Self {
+        Self { spins: if is_crowded { 0 } else { SPINS }, yields: SHORT_YIELDS }
+    }
+
+    /// Lets a moment pass, or says that the wait is no longer short. A poll that `is_slow` itself
+    /// needs no pause.
+    #[inline(always)]
+    pub(crate) fn pause(&mut self, is_slow: bool) -> bool {
+        match self {
+            Self { spins: 0, yields: 0 } => return false,
+            Self { spins: 0, yields } => {
+                *yields -= 1;
+                std::thread::yield_now();
+            }
+            Self { spins, .. } => {
+                *spins -= 1;
+                if !is_slow {
+                    std::hint::spin_loop();
+                }
+            }
+        }
+        true
+    }
 }
 
 /// What one poll of a rank came to.
@@ -38,7 +71,8 @@ pub(super) struct Backoff {
 impl Backoff {
     #[inline]
     pub(super) fn new(is_crowded: bool) -> Self {
-        Self { spins: 0, spin_limit: spins(is_crowded), yielding_since: None, is_napping: false }
+        let spin_limit = Patience::new(is_crowded).spins;
+        Self { spins: 0, spin_limit, yielding_since: None, is_napping: false }
     }
 
     /// Whether the wait is long enough for clocks and locks not to matter.

@@ -99,8 +99,11 @@ pub(super) fn is_open() -> bool {
     DEPTH.get() > 0
 }
 
-pub(super) fn add(rank: &Arc<RankState>, call: Call) {
-    with_open(|open| open.batch.add(rank, call));
+/// Adds a call to the open group, or else makes it a group of its own.
+pub(super) fn submit(rank: &Arc<RankState>, call: &Call) -> Result<Status> {
+    group_start();
+    with_open(|open| open.batch.add(rank, *call));
+    group_end()
 }
 
 /// Destroys a rank: now, or at the end of the open group.

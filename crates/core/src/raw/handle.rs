@@ -104,9 +104,7 @@ impl Handle {
             // SAFETY: the caller's promise.
             return unsafe { self.0.run(member, call) }.map(|()| Status::Done);
         }
-        group::group_start();
-        group::add(&self.0, *call);
-        group::group_end()
+        group::submit(&self.0, call)
     }
 
     /// `ncclCommGetAsyncError`.

@@ -179,3 +179,35 @@ fn buffers_start_zeroed_and_may_be_replaced_between_calls() {
         );
     }
 }
+
+/// Between two ranks, each round's last receive runs along with the next round's send, and slices
+/// that flow one way are now and then streamed.
+#[test]
+fn long_calls_between_two_ranks_are_right_in_every_round() {
+    const COUNT: usize = (3 << 20) + 6;
+    let copying = |rank| Transport::Copying.config(rank);
+    ranks(2, copying, |world| {
+        let of = |rank: u32| Vec::from_iter((0..COUNT as u32).map(|index| 2 * index + rank));
+        let (rank, inputs) = (world.rank() as usize, [of(0), of(1)]);
+        let sums = Vec::from_iter((0..COUNT as u32).map(|index| 4 * index + 1));
+        let own = rank * COUNT / 2..(rank + 1) * COUNT / 2;
+        let swapped = [&inputs[0][own.clone()], &inputs[1][own]].concat();
+        let (input, mut output) = (&inputs[rank], vec![0; COUNT]);
+
+        world.all_reduce(input, &mut output, Op::Sum).unwrap();
+        assert!(output == sums);
+        world.run(Operation::all_to_all(input, &mut output)).unwrap();
+        assert!(output == swapped);
+        world.run(Operation::broadcast(input, &mut output, 1)).unwrap();
+        assert!(output == inputs[1]);
+
+        let in_place = |operation: fn(&mut [u32]) -> Operation<'_>| {
+            let mut data = input.clone();
+            world.run(operation(&mut data)).unwrap();
+            data
+        };
+        assert!(in_place(|data| Operation::all_reduce_in_place(data, Op::Sum)) == sums);
+        assert!(in_place(|data| Operation::all_to_all_in_place(data)) == swapped);
+        assert!(in_place(|data| Operation::broadcast_in_place(data, 0)) == inputs[0]);
+    });
+}

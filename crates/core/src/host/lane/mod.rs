@@ -1,7 +1,10 @@
 //! Walking one lane of a schedule: the host executor's inner loop.
 
+mod turnaround;
+
 use super::planner::{Part, Program};
 use super::ports::{Blamed, Fault, IN, OUT, Port, Ports};
+use super::stores::LEAST_STREAMED;
 use crate::Result;
 use ferrule_base::step::{self, Operand, Place, Step};
 use ferrule_base::{Fingerprint, Protocol};
@@ -40,6 +43,8 @@ pub(super) struct Workspace {
     /// The running step's operands, as addresses, less the sinks that are lent to.
     sources: Vec<usize>,
     sinks: Vec<usize>,
+    /// The place in `sinks`, and the port, of a slot that may be worth streaming to.
+    cold: Option<(usize, u32)>,
 }
 
 impl Workspace {
@@ -62,6 +67,7 @@ impl Workspace {
 }
 
 /// A lane of a running call, and how far it has got.
+#[derive(Clone)]
 pub(super) struct Lane {
     task: Task,
     part: Part,
@@ -129,9 +135,13 @@ impl Lane {
         workspace: &mut Workspace,
     ) -> Result<bool> {
         for ran in 0..STEPS_A_TURN {
-            let at = self.position(programs);
-            match self.try_step(&at, &mut ports.all, workspace) {
-                Ok(true) => self.move_on(at.step),
+            let at = self.position(&programs[self.part.program as usize]);
+            let has_run = match self.turnaround(&at, &mut ports.all, workspace) {
+                Some(turnaround) => turnaround.try_run(self, &at, &mut ports.all, workspace),
+                None => self.try_step(&at, &mut ports.all, workspace),
+            };
+            match has_run {
+                Ok(true) => {}
                 Ok(false) => return Ok(ran > 0),
                 Err((port, fault)) => return Err(ports.blame(port, self.task.fingerprint, fault)),
             }
@@ -158,7 +168,7 @@ impl Lane {
         workspace: &Workspace,
         found: &mut Vec<(u32, Fingerprint)>,
     ) -> Result<()> {
-        let at = self.position(programs);
+        let at = self.position(&programs[self.part.program as usize]);
         for (operands, way) in [(at.sources, IN), (at.sinks, OUT)] {
             for (peer, number) in at.peers(operands) {
                 let port = &mut ports.all[number as usize];
@@ -176,8 +186,7 @@ impl Lane {
     }
 
     #[inline]
-    fn position<'a>(&self, programs: &'a [Program]) -> Position<'a> {
-        let program = &programs[self.part.program as usize];
+    fn position<'a>(&self, program: &'a Program) -> Position<'a> {
         let step = &program.schedule.steps[(self.steps.first_step + self.step) as usize];
         let (sources, sinks) = program.schedule.operands_of(step);
         let blocks = program.schedule.blocks_of(step, self.repetition);
@@ -220,7 +229,7 @@ impl Lane {
     /// Runs the step if all its connections are ready, and says whether they were.
     #[inline]
     fn try_step(
-        &self,
+        &mut self,
         at: &Position<'_>,
         ports: &mut [Port],
         workspace: &mut Workspace,
@@ -242,7 +251,7 @@ impl Lane {
         }
         let loan = self.loan(at, workspace);
         self.open(at, loan, ports, workspace)?;
-        self.reduce(at, workspace);
+        self.reduce(at, ports, workspace);
         self.close(at, loan, ports).map(|()| true)
     }
 
@@ -289,15 +298,21 @@ impl Lane {
         }
     }
 
+    /// Whether the operator's pre- or post-step changes what the step moves.
+    #[inline]
+    fn scales(&self, at: &Position<'_>) -> bool {
+        let reducer = &self.task.reducer;
+        at.step.pre && reducer.has_pre() || at.step.post && reducer.has_post()
+    }
+
     /// Where the step's result will lie for peers to read in place, if they may.
     #[inline]
     fn loan(&self, at: &Position<'_>, workspace: &mut Workspace) -> Option<usize> {
-        let Task { reducer, is_in_place, lends, .. } = &self.task;
+        let Task { is_in_place, lends, .. } = &self.task;
         if at.bytes < ferrule_transport::LEAST_LOAN || at.step.span > 1 || !lends {
             return None;
         }
-        let is_unchanged =
-            !(at.step.pre && reducer.has_pre() || at.step.post && reducer.has_post());
+        let is_unchanged = !self.scales(at);
         let output = at.sinks.iter().find(|sink| sink.place == Place::Output);
         let place = match (at.sources, output) {
             // Nothing ever overwrites an input that is not also the output.
@@ -310,6 +325,15 @@ impl Lane {
             _ => return None,
         };
         Some(self.address(at, place, 0, workspace))
+    }
+
+    /// Whether the port's peer is to read the step's result at `loan`.
+    #[inline]
+    fn lends_to(&self, port: &mut Port, at: &Position<'_>, loan: Option<usize>) -> bool {
+        loan.is_some_and(|loan| {
+            !(port.link.has_warm_slot() && self.would_rather_copy(at))
+                && port.link.can_lend(ptr::with_exposed_provenance(loan), at.bytes)
+        })
     }
 
     /// Whether the step's result lies in memory that the call writes, and goes to only one peer,
@@ -341,15 +365,17 @@ impl Lane {
             workspace.sources.push(address);
         }
         workspace.sinks.clear();
+        workspace.cold = None;
         for sink in at.sinks {
             let address = if sink.place == Place::Peer {
-                let port = &mut ports[at.program.ports[sink.index as usize].0 as usize];
-                port.is_lending = loan.is_some_and(|loan| {
-                    !(port.link.has_warm_slot() && self.would_rather_copy(at))
-                        && port.link.can_lend(ptr::with_exposed_provenance(loan), at.bytes)
-                });
+                let number = at.program.ports[sink.index as usize].0;
+                let port = &mut ports[number as usize];
+                port.is_lending = self.lends_to(port, at, loan);
                 if port.is_lending {
                     continue;
+                }
+                if at.bytes >= LEAST_STREAMED && port.link.has_cold_slot() {
+                    workspace.cold = Some((workspace.sinks.len(), number));
                 }
                 port.link.slot(at.bytes, self.task.protocol).expose_provenance()
             } else {
@@ -366,7 +392,7 @@ impl Lane {
     }
 
     #[inline]
-    fn reduce(&self, at: &Position<'_>, workspace: &mut Workspace) {
+    fn reduce(&self, at: &Position<'_>, ports: &mut [Port], workspace: &mut Workspace) {
         let find = |operands: &[Operand], place| {
             operands.iter().position(|operand| operand.place == place)
         };
@@ -396,14 +422,14 @@ impl Lane {
             unsafe {
                 let sources = &*(ptr::from_ref(&workspace.sources[..]) as *const [*const u8]);
                 let sinks = &*(ptr::from_ref(&workspace.sinks[..]) as *const [*mut u8]);
-                self.task.reducer.run(&Pass {
-                    sources,
-                    sinks,
-                    bytes: bytes as usize,
-                    pre,
-                    post: at.step.post,
-                    stream,
-                });
+                let pass =
+                    Pass { sources, sinks, bytes: bytes as usize, pre, post: at.step.post, stream };
+                match workspace.cold.filter(|_| stream.is_none()) {
+                    Some((slot, number)) => {
+                        ports[number as usize].stores.fill(&self.task.reducer, &pass, slot)
+                    }
+                    None => self.task.reducer.run(&pass),
+                }
             }
         }
     }
@@ -422,9 +448,9 @@ impl Lane {
         }
     }
 
-    /// Frees the slices that were read, first, so that those sent can carry the news.
+    /// Frees the slices that were read, first, so that those sent can carry the news, and moves on.
     #[inline]
-    fn close(&self, at: &Position<'_>, loan: Option<usize>, ports: &mut [Port]) -> Blamed<()> {
+    fn close(&mut self, at: &Position<'_>, loan: Option<usize>, ports: &mut [Port]) -> Blamed<()> {
         for (_, number) in at.peers(at.sources) {
             let port = &mut ports[number as usize];
             port.link.release().map_err(|error| (number, Fault::Link(error)))?;
@@ -444,6 +470,7 @@ impl Lane {
             port.passed[OUT] += 1;
             port.traffic.sent.add(at.bytes as u64);
         }
+        self.move_on(at.step);
         Ok(())
     }
 }
