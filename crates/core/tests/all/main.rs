@@ -6,6 +6,7 @@ mod collnet;
 mod counting;
 mod failures;
 mod family;
+mod footprint;
 mod harness;
 mod operations;
 mod pending;
