@@ -5,19 +5,21 @@
 pub(crate) mod cluster;
 mod contenders;
 mod mpi;
+mod placement;
 mod report;
 mod suite;
 mod torch;
 
-use crate::dist;
+use crate::{dist, shell};
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use contenders::{Contender, Peer};
+use placement::Batch;
 use report::{Report, Timings};
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process::Output;
-use std::thread;
+use std::{fs, thread};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: cargo xtask compare --ranks 4 --sizes 8,1M --peers openmpi,mpich")]
@@ -130,7 +132,7 @@ fn race(dist: &Path, job: Job, peers: &[Peer]) -> Result<Report> {
             }
             progress(repetition, report.job.repetitions, &contenders[index].name);
             match time(&contenders[index], &report.job) {
-                Ok(times) => report.timings[index].runs.push(times),
+                Ok(turn) => report.timings[index].add(turn),
                 Err(error) if index == 0 => return Err(error.context("Ferrule failed")),
                 Err(error) => report.timings[index].failure = Some(format!("{error:#}")),
             }
@@ -146,11 +148,18 @@ fn progress(repetition: usize, repetitions: u32, contender: &str) {
     }
 }
 
-/// One run's microseconds for each size.
-fn time(contender: &Contender, job: &Job) -> Result<Vec<f64>> {
+/// One run's batches for each size.
+fn time(contender: &Contender, job: &Job) -> Result<Vec<Vec<Batch>>> {
+    let line = shell::target_dir().join(format!("compare/line-{}", std::process::id()));
+    fs::write(&line, [0; 8]).with_context(|| format!("writing {}", line.display()))?;
     let mut command = contender.command(job);
-    let output = command.output().with_context(|| format!("cannot start {command:?}"))?;
-    times(&output, job)
+    let output = command.env("COMPARE_LINE_FILE", &line).output();
+    fs::remove_file(line)?;
+    let output = output.with_context(|| format!("cannot start {command:?}"))?;
+    let sizes = times(&output, job)?.len();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    let batches = |part: &str| part.lines().filter_map(Batch::parse).collect();
+    Ok(printed.split("\ntime ").take(sizes).map(batches).collect())
 }
 
 /// What a run's `output` says of each size.

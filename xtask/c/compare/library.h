@@ -1,4 +1,5 @@
-/* What the timing loop asks of a library. Each other file here but loop.c is one such library. */
+/* What the timing loop asks of a library. Each other file here but loop.c and placement.c
+ * is one such library. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
@@ -22,6 +23,11 @@ void fork_ranks(void);
 void pin(void);
 int input_blocks(void);
 int output_blocks(void);
+double now(void); /* in seconds */
+
+/* From placement.c: the seconds that a cache line takes from rank 0 to rank 1 and back, or 0 if
+ * they have none in common. */
+double round_trip(void);
 
 /* From the library. */
 extern const bool computes; /* whether `call` leaves a result to check */

@@ -3,8 +3,9 @@
  *   PROGRAM RANKS COLLECTIVE TYPE unchanged|rewritten malloc|ncclMemAlloc BYTES...
  *
  * BYTES is the size of the call's larger buffer. For each size, rank 0 prints "time BYTES
- * MICROSECONDS": the median over batches of the slowest rank's mean time for a call. A wrong result
- * ends the run with status 3. */
+ * MICROSECONDS": the median over batches of the slowest rank's mean time for a call. Before that,
+ * each batch has a line "batch MICROSECONDS BEFORE AFTER", with the microseconds of a `round_trip`
+ * on either side of it. A wrong result ends the run with status 3. */
 #define _GNU_SOURCE
 #include <math.h>
 #include <sched.h>
@@ -108,7 +109,7 @@ static void check(const void* out, unsigned count) {
   exit(WRONG_RESULT);
 }
 
-static double now(void) {
+double now(void) {
   struct timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);
   return time.tv_sec + time.tv_nsec * 1e-9;
@@ -152,9 +153,14 @@ static double measure(void* in, void* out, size_t bytes) {
 
   /* New inputs, so that only a timed call can leave the right result. */
   fill(in, count * input_blocks());
-  double times[BATCHES];
-  for (int i = 0; i < BATCHES; i++) times[i] = batch(in, out, count, calls) / calls;
+  double times[BATCHES], trips[BATCHES + 1] = {round_trip()};
+  for (int i = 0; i < BATCHES; i++) {
+    times[i] = batch(in, out, count, calls) / calls;
+    trips[i + 1] = round_trip();
+  }
   if (computes) check(out, count);
+  for (int i = 0; i < BATCHES && rank == 0; i++)
+    printf("batch %.4f %.4f %.4f\n", times[i] * 1e6, trips[i] * 1e6, trips[i + 1] * 1e6);
   qsort(times, BATCHES, sizeof *times, rising);
   return times[BATCHES / 2];
 }

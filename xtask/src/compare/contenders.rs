@@ -166,7 +166,7 @@ pub(super) fn compile(
     fs::create_dir_all(&folder)?;
     let (program, sources) = (folder.join(name), shell::root().join("xtask/c/compare"));
     compiler.args(["-O3", "-Wall", "-o"]).arg(&program);
-    compiler.args(["loop.c", library].map(|file| sources.join(file)));
+    compiler.args(["loop.c", "placement.c", library].map(|file| sources.join(file)));
     shell::run(compiler.args(flags).arg("-lm"))?;
     Ok(program)
 }

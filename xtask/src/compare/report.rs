@@ -1,6 +1,7 @@
 //! Medians and ratios, as a table or as JSON.
 
 use super::contenders::FLOOR;
+use super::placement::{Batch, Placement};
 use super::{Job, Transport};
 use serde_json::{Value, json};
 use std::fmt;
@@ -8,26 +9,46 @@ use std::ops::Range;
 
 /// A peer that takes this many times as long as the best one, at every size, gets no more turns.
 const OUTCLASSED: f64 = 4.0;
+/// A placement counts at a size once each contender has this many batches in it.
+const LEAST_BATCHES: usize = 3;
 const COLUMNS: usize = 6;
 
 /// All that was measured of one library.
 pub(super) struct Timings {
     name: String,
     version: String,
-    /// For each repetition, microseconds for each size.
-    pub(super) runs: Vec<Vec<f64>>,
+    /// For each size, the batches of all turns.
+    batches: Vec<Vec<Batch>>,
     /// Why it dropped out. None of its times count then.
     pub(super) failure: Option<String>,
 }
 
 impl Timings {
     pub(super) fn new(name: &str, version: &str) -> Self {
-        Self { name: name.into(), version: version.into(), runs: Vec::new(), failure: None }
+        Self { name: name.into(), version: version.into(), batches: Vec::new(), failure: None }
     }
 
-    fn median(&self, size: usize) -> Option<f64> {
-        median(self.runs.iter().map(|run| run[size]).collect()).filter(|_| self.failure.is_none())
+    /// Adds one turn's batches for each size.
+    pub(super) fn add(&mut self, turn: impl IntoIterator<Item: IntoIterator<Item = Batch>>) {
+        for (size, batches) in turn.into_iter().enumerate() {
+            self.batches.resize_with(self.batches.len().max(size + 1), Vec::new);
+            self.batches[size].extend(batches);
+        }
     }
+
+    fn batches(&self, size: usize) -> impl Iterator<Item = &Batch> {
+        self.batches.get(size).filter(|_| self.failure.is_none()).into_iter().flatten()
+    }
+
+    /// The median of all batches, wherever the cores were.
+    fn pooled(&self, size: usize) -> Option<f64> {
+        median(self.batches(size).map(|batch| batch.call).collect())
+    }
+}
+
+fn geometric_mean(values: impl ExactSizeIterator<Item = Option<f64>>) -> Option<f64> {
+    let count = Some(values.len() as f64).filter(|&count| count > 0.0)?;
+    Some((values.map(|value| value.map(f64::ln)).sum::<Option<f64>>()? / count).exp())
 }
 
 pub(super) fn median(mut values: Vec<f64>) -> Option<f64> {
@@ -47,8 +68,38 @@ impl Report {
         0..self.job.sizes.0.len()
     }
 
-    fn ours(&self, size: usize) -> Option<f64> {
-        self.timings[0].median(size)
+    /// The batches of one size in `timings` that ran in `placement`.
+    fn placed<'a>(
+        &self,
+        timings: &'a Timings,
+        size: usize,
+        placement: Placement,
+    ) -> Vec<&'a Batch> {
+        let all = self.timings.iter().flat_map(|timings| timings.batches.iter().flatten());
+        let quickest = all.flat_map(|batch| batch.round_trips).fold(f64::INFINITY, f64::min);
+        timings.batches(size).filter(|batch| batch.placement(quickest) == Some(placement)).collect()
+    }
+
+    /// The placements in which all contenders that are still in can be compared.
+    fn placements(&self, size: usize) -> Vec<Placement> {
+        let rivals = (0..self.timings.len()).filter(|&index| !self.is_out(index));
+        let rivals = Vec::from_iter(rivals.map(|index| &self.timings[index]));
+        let is_met = |&placement: &Placement| {
+            rivals.iter().all(|one| self.placed(one, size, placement).len() >= LEAST_BATCHES)
+        };
+        Placement::ALL.into_iter().filter(is_met).collect()
+    }
+
+    /// A library's time: the geometric mean of its medians in `placements`, if it has them.
+    fn time_in(&self, timings: &Timings, size: usize, placements: &[Placement]) -> Option<f64> {
+        let calls = |&placement| {
+            self.placed(timings, size, placement).iter().map(|batch| batch.call).collect()
+        };
+        geometric_mean(placements.iter().map(calls).map(median)).or_else(|| timings.pooled(size))
+    }
+
+    fn time(&self, timings: &Timings, size: usize) -> Option<f64> {
+        self.time_in(timings, size, &self.placements(size))
     }
 
     fn transport(&self) -> &'static str {
@@ -58,40 +109,59 @@ impl Report {
         }
     }
 
-    /// The fastest peer at one size, and its time.
-    fn best(&self, size: usize) -> Option<(&str, f64)> {
+    /// The peer with the least `time`, and that time.
+    fn best(&self, time: impl Fn(&Timings) -> Option<f64>) -> Option<(&str, f64)> {
         let peers = self.timings[1..].iter().filter(|peer| peer.name != FLOOR);
-        let medians = peers.filter_map(|peer| Some((peer.name.as_str(), peer.median(size)?)));
-        medians.min_by(|a, b| a.1.total_cmp(&b.1))
+        let times = peers.filter_map(|peer| Some((peer.name.as_str(), time(peer)?)));
+        times.min_by(|a, b| a.1.total_cmp(&b.1))
     }
 
     /// The fastest peer's time over ours.
     pub(super) fn ratio(&self, size: usize) -> Option<f64> {
-        Some(self.best(size)?.1 / self.ours(size)?)
+        self.ratio_in(size, &self.placements(size))
+    }
+
+    fn ratio_in(&self, size: usize, placements: &[Placement]) -> Option<f64> {
+        let time = |timings: &Timings| self.time_in(timings, size, placements);
+        Some(self.best(time)?.1 / time(&self.timings[0])?)
+    }
+
+    /// The ratio in one placement, if that counts.
+    fn placed_ratio(&self, size: usize, placement: Placement) -> Option<f64> {
+        self.ratio_in(size, &[placement]).filter(|_| self.placements(size).contains(&placement))
+    }
+
+    /// The median microseconds of our round trips in `placement`, if any were measured.
+    fn round_trip(&self, placement: Placement) -> Option<f64> {
+        let batches = self.sizes().flat_map(|size| self.placed(&self.timings[0], size, placement));
+        median(batches.map(|batch| batch.round_trips[0]).collect()).filter(|&trip| trip > 0.0)
     }
 
     pub(super) fn geometric_mean(&self) -> Option<f64> {
-        let logs: Option<f64> = self.sizes().map(|size| Some(self.ratio(size)?.ln())).sum();
-        Some((logs? / self.sizes().len() as f64).exp())
+        geometric_mean(self.sizes().map(|size| self.ratio(size)))
     }
 
     /// Whether a contender has failed, or is so slow that more turns could not make it the best.
     pub(super) fn is_out(&self, index: usize) -> bool {
         let timings = &self.timings[index];
-        let lag = |size| Some(timings.median(size)? / self.best(size)?.1);
-        let is_slow = self.sizes().all(|size| lag(size).is_some_and(|lag| lag > OUTCLASSED));
-        timings.failure.is_some() || index > 0 && is_slow
+        let lag = |size| Some(timings.pooled(size)? / self.best(|peer| peer.pooled(size))?.1);
+        let is_slow = || self.sizes().all(|size| lag(size).is_some_and(|lag| lag > OUTCLASSED));
+        timings.failure.is_some() || index > 0 && is_slow()
     }
 
     /// The most that our time grows from one size to another of up to twice as much, and the two.
     fn steepest(&self) -> Option<(f64, [u64; 2])> {
         let bytes = &self.job.sizes.0;
         let pairs = self.sizes().flat_map(|from| self.sizes().map(move |to| [from, to]));
+        let growth = |[from, to]: [usize; 2]| {
+            let mut placements = self.placements(from);
+            placements.retain(|placement| self.placements(to).contains(placement));
+            let time = |size| self.time_in(&self.timings[0], size, &placements);
+            Some((time(to)? / time(from)?, [bytes[from], bytes[to]]))
+        };
         pairs
             .filter(|&[from, to]| bytes[from] < bytes[to] && bytes[to] <= 2 * bytes[from])
-            .filter_map(|[from, to]| {
-                Some((self.ours(to)? / self.ours(from)?, [bytes[from], bytes[to]]))
-            })
+            .filter_map(growth)
             .max_by(|a, b| a.0.total_cmp(&b.0))
     }
 
@@ -100,12 +170,19 @@ impl Report {
     }
 
     pub(super) fn json(&self) -> Value {
+        let batch =
+            |batch: &Batch| json!({"call_us": batch.call, "round_trips_us": batch.round_trips});
+        let placed = |placement| {
+            let ratios =
+                Vec::from_iter(self.sizes().map(|size| self.placed_ratio(size, placement)));
+            Some(json!({"round_trip_us": self.round_trip(placement)?, "ratio": ratios}))
+        };
         let library = |timings: &Timings| {
             json!({
                 "name": timings.name,
                 "version": timings.version,
-                "median_us": self.sizes().map(|size| timings.median(size)).collect::<Vec<_>>(),
-                "runs_us": timings.runs,
+                "median_us": self.sizes().map(|size| self.time(timings, size)).collect::<Vec<_>>(),
+                "batches": timings.batches.iter().map(|all| all.iter().map(batch).collect()).collect::<Vec<Value>>(),
                 "failure": timings.failure,
             })
         };
@@ -117,8 +194,9 @@ impl Report {
             "buffers": self.job.buffers(),
             "bytes": self.job.sizes.0,
             "libraries": self.timings.iter().map(library).collect::<Vec<_>>(),
-            "best_peer": self.sizes().map(|size| Some(self.best(size)?.0)).collect::<Vec<_>>(),
+            "best_peer": self.sizes().map(|size| Some(self.best(|peer| self.time(peer, size))?.0)).collect::<Vec<_>>(),
             "ratio": self.sizes().map(|size| self.ratio(size)).collect::<Vec<_>>(),
+            "placements": Placement::ALL.into_iter().filter_map(placed).collect::<Vec<_>>(),
             "geometric_mean": self.geometric_mean(),
         })
     }
@@ -132,10 +210,16 @@ impl Report {
         row("", &|size| Some(bytes(self.job.sizes.0[size])))?;
         for timings in &self.timings {
             let label = format!("{} {}", timings.name, timings.version);
-            row(&label, &|size| timings.median(size).map(microseconds))?;
+            row(&label, &|size| self.time(timings, size).map(microseconds))?;
         }
         if self.geometric_mean().is_some() {
             row("best peer / Ferrule", &|size| Some(format!("{:.2}", self.ratio(size)?)))?;
+            for placement in Placement::ALL {
+                if let Some(trip) = self.round_trip(placement) {
+                    let ratio = |size| Some(format!("{:.2}", self.placed_ratio(size, placement)?));
+                    row(&format!("  round trip {trip:.2} µs"), &ratio)?;
+                }
+            }
         }
         writeln!(f)
     }
@@ -149,7 +233,7 @@ impl fmt::Display for Report {
             f,
             "float32 {collective}, {ranks} ranks, {transport}, inputs {inputs}, {buffers}"
         )?;
-        writeln!(f, "µs a call, median of {repetitions} interleaved runs, results checked")?;
+        writeln!(f, "µs a call, from {repetitions} interleaved runs, results checked")?;
         Vec::from_iter(self.sizes()).chunks(COLUMNS).try_for_each(|sizes| self.table(f, sizes))?;
         if let Some(mean) = self.geometric_mean() {
             writeln!(f, "\ngeometric mean {mean:.2}; above 1, Ferrule is faster")?;
@@ -192,7 +276,31 @@ mod tests {
     }
 
     fn timings<const N: usize>(name: &str, runs: &[[f64; N]]) -> Timings {
-        Timings { runs: runs.iter().map(Vec::from).collect(), ..Timings::new(name, "1") }
+        let mut timings = Timings::new(name, "1");
+        runs.iter().for_each(|run| timings.add(run.map(|call| [Batch::unplaced(call)])));
+        timings
+    }
+
+    /// At one size, so many batches with such a time and such round trips.
+    fn placed(name: &str, batches: &[(usize, f64, [f64; 2])]) -> Timings {
+        let mut timings = Timings::new(name, "1");
+        for &(count, call, round_trips) in batches {
+            timings.add([vec![Batch { call, round_trips }; count]]);
+        }
+        timings
+    }
+
+    #[test]
+    fn libraries_are_compared_only_in_placements_that_all_have_met() {
+        let (near, far, moving) = ([0.1, 0.12], [0.4, 0.35], [0.1, 0.4]);
+        let ours = || placed("ours", &[(20, 1.0, near), (3, 4.0, far), (9, 99.0, moving)]);
+        let both = report("8", vec![ours(), placed("a", &[(3, 2.0, near), (20, 2.0, far)])]);
+        assert_eq!(Placement::ALL.map(|one| both.placed_ratio(0, one)), [Some(2.0), Some(0.5)]);
+        assert!((both.ratio(0).unwrap() - 1.0).abs() < 1e-9);
+
+        let one = report("8", vec![ours(), placed("a", &[(2, 2.0, near), (20, 2.0, far)])]);
+        assert_eq!(one.placed_ratio(0, Placement::Near), None);
+        assert_eq!(one.ratio(0), Some(0.5));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! `cargo xtask compare --torch`: our wheel beside Gloo, through `torch.distributed`.
 
 use super::Job;
+use super::placement::Batch;
 use super::report::{Report, Timings};
 use crate::release::Release;
 use crate::torch::Torch;
@@ -20,7 +21,10 @@ pub(super) fn run(job: Job, as_json: bool) -> Result<()> {
 
     let timings = |name: &str, version| -> Result<Timings> {
         let mut timings = Timings::new(name, version);
-        timings.runs = serde_json::from_value(times["runs_us"][name.to_lowercase()].clone())?;
+        let runs = times["runs_us"][name.to_lowercase()].clone();
+        for run in serde_json::from_value::<Vec<Vec<f64>>>(runs)? {
+            timings.add(run.into_iter().map(|call| [Batch::unplaced(call)]));
+        }
         Ok(timings)
     };
     let timings = vec![timings("Ferrule", env!("CARGO_PKG_VERSION"))?, timings("Gloo", "")?];
