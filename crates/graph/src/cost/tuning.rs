@@ -62,7 +62,7 @@ pub(super) const GPU_CHANNEL_RATE: f32 = 20.0;
 /// What a hop waits for each rank that shares the receiver's core, where ranks outnumber cores.
 pub(super) const YIELD: f32 = 1.5;
 /// A slice in shared memory takes this share of the second-level cache, within the range below.
-pub(super) const SLICES_IN_L2: u64 = 4;
+pub(super) const SLICES_IN_L2: u64 = 8;
 pub(super) const SHARED_MEMORY_SLICE: (u64, u64) = (32 << 10, 128 << 10);
 /// A host rank's slice on a network: enough to hide a system call, and still within the caches.
 pub(super) const NETWORK_SLICE: u64 = 256 << 10;

@@ -30,7 +30,7 @@ fn two_host_ranks_go_from_one_shot_to_two_and_from_flags_to_whole_slices() {
     assert_eq!(way(shared, 8), (OneShot, LowLatency, 1, shared.slot_bytes[LowLatency as usize]));
     assert_eq!(way(shared, 2048), (OneShot, Simple, 1, 128 << 10));
     assert_eq!(
-        way(Machine { l2_bytes: 256 << 10, ..shared }, LARGE),
+        way(Machine { l2_bytes: 512 << 10, ..shared }, LARGE),
         (TwoShot, Simple, 1, 64 << 10)
     );
     assert_eq!(way(tcp, 8), (OneShot, Simple, 1, 256 << 10));
