@@ -11,15 +11,15 @@ mod ports;
 mod stage;
 mod stores;
 
+pub(crate) use express::Attempt;
+
 use crate::Result;
 use crate::call::{Call, Route};
 use crate::journal::{Journal, Wait};
 use crate::rank::Terms;
-use express::{Itinerary, Journey};
-use ferrule_base::Fingerprint;
 use ferrule_graph::CostModel;
 use ferrule_transport::Mailbox;
-use planner::{Plan, Planner};
+use planner::Planner;
 use ports::Ports;
 use stage::Stage;
 use std::collections::VecDeque;
@@ -44,15 +44,6 @@ pub(crate) struct Obstacle {
     pub wait: Wait,
     /// How long the peer's last slices may take to arrive once it has gone.
     pub lag: Duration,
-}
-
-/// How a call that was offered the express way fared.
-pub(crate) enum Attempt {
-    /// It has not started.
-    Unsuited,
-    /// It is now the running group.
-    Started,
-    Finished,
 }
 
 pub(crate) struct Engine {
@@ -101,64 +92,6 @@ impl Engine {
     pub(crate) unsafe fn submit(&mut self, calls: &[Call]) {
         self.queue.extend(calls);
         self.groups.push_back(calls.len());
-    }
-
-    /// Tries to run a call right away, with only short waits.
-    ///
-    /// # Safety
-    /// As [`Self::submit`].
-    #[inline(always)]
-    pub(crate) unsafe fn attempt(&mut self, call: &Call) -> Result<Attempt> {
-        let is_idle = self.groups.is_empty() && self.remaining.is_none();
-        if !is_idle || call.route != Route::Collective || self.ports.journal.is_narrating() {
-            return Ok(Attempt::Unsuited);
-        }
-        let Some((plan, itinerary)) = self.planner.recall(call).filter(|(_, way)| !way.is_empty())
-        else {
-            return Ok(Attempt::Unsuited);
-        };
-        if !self.planner.programs[plan.first.program as usize].is_in_memory {
-            // SAFETY: the caller's promise.
-            return unsafe { self.attempt_over_network(call) };
-        }
-        // SAFETY: the caller's promise.
-        let journey = unsafe { travel::<false>(call, plan, itinerary, &mut self.ports) }?;
-        self.carry_on(call, journey)
-    }
-
-    #[inline(never)]
-    unsafe fn attempt_over_network(&mut self, call: &Call) -> Result<Attempt> {
-        let (plan, _) = self.planner.recall(call).expect("it has just been recalled");
-        let program = plan.first.program as usize;
-        let program = &mut self.planner.programs[program];
-        let mut links =
-            program.ports.iter().map(|&(number, _)| &self.ports.all[number as usize].link);
-        program.is_in_memory = links.clone().all(|link| link.is_shared_memory());
-        if !links.all(|link| link.is_shared_memory() || link.is_network()) {
-            return Ok(Attempt::Unsuited);
-        }
-        let (plan, itinerary) = self.planner.recall(call).expect("it has just been recalled");
-        // SAFETY: the caller's promise.
-        let journey = unsafe { travel::<true>(call, plan, itinerary, &mut self.ports) }?;
-        let (sequence, None) = journey else { return self.carry_on(call, journey) };
-        for &(number, _) in &self.planner.programs[plan.first.program as usize].ports {
-            if self.ports.all[number as usize].link.flush() != Ok(true) {
-                let fingerprint = Fingerprint::new(&call.signature, sequence);
-                self.wave.await_port(number, fingerprint, &mut self.ports);
-                self.remaining = Some(0);
-            }
-        }
-        Ok(if self.remaining.is_some() { Attempt::Started } else { Attempt::Finished })
-    }
-
-    /// Leaves what the express way has not done to a lane.
-    #[inline(always)]
-    fn carry_on(&mut self, call: &Call, (sequence, position): Travelled) -> Result<Attempt> {
-        let Some(position) = position else { return Ok(Attempt::Finished) };
-        self.wave.add(call, Some(sequence), &mut self.planner, &mut self.ports);
-        self.wave.skip_to(position);
-        self.remaining = Some(0);
-        Ok(Attempt::Started)
     }
 
     /// Moves the oldest group along. There is one.
@@ -224,38 +157,5 @@ impl Engine {
         let mut obstacles = self.wave.obstacles(&self.planner, &mut self.ports)?;
         obstacles.extend(self.transfers.obstacles(&self.planner, &mut self.ports)?);
         Ok(obstacles)
-    }
-}
-
-/// A call's sequence number, and the step and repetition at which it left the express way.
-type Travelled = (u64, Option<(u32, u32)>);
-
-/// Records `call` and runs it the express way.
-///
-/// # Safety
-/// As [`Engine::submit`].
-#[inline(always)]
-unsafe fn travel<const FLUSHES: bool>(
-    call: &Call,
-    plan: &Plan,
-    itinerary: &Itinerary,
-    ports: &mut Ports,
-) -> Result<Travelled> {
-    let sequence = ports.journal.record_collective(call, plan.method);
-    let plain = plan.fingerprint(sequence);
-    let (fingerprint, reducer, protocol) =
-        (plan.method.stamp(plain), &plan.reducer, plan.choice.protocol);
-    let journey = Journey {
-        call,
-        fingerprint,
-        reducer,
-        protocol,
-        patience: ports.patience,
-        flushes: FLUSHES,
-    };
-    // SAFETY: the caller's promise.
-    match unsafe { itinerary.run(journey, &mut ports.all) } {
-        Ok(position) => Ok((sequence, position)),
-        Err((port, fault)) => Err(ports.blame(port, plain, fault)),
     }
 }

@@ -15,6 +15,7 @@ use ferrule_base::{
 use ferrule_graph::{self as graph, Choice, CostModel, Layout, Link, Machine};
 use ferrule_kernels::host::Reducer;
 use ferrule_transport::LOW_LATENCY_BYTES;
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -26,8 +27,15 @@ pub(super) struct Program {
     pub schedule: Schedule,
     /// For each of the schedule's peers: its port, and the slices of one round in each direction.
     pub ports: Vec<(u32, [u64; 2])>,
-    /// Whether all those ports have been seen to go through shared memory.
-    pub is_in_memory: bool,
+    carrier: Cell<Option<Carrier>>,
+}
+
+/// What a program's links go through.
+#[derive(Clone, Copy)]
+pub(super) enum Carrier {
+    Memory,
+    /// For some of them at least.
+    Network,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -106,8 +114,9 @@ impl Planner {
             plans: Box::new(std::array::from_fn(|_| Default::default())),
             numbers: HashMap::new(),
             programs: Vec::new(),
-            // Two ranks' inputs and outputs then fill the last level.
-            least_streamed: terms.last_level_bytes as usize / 4,
+            // The inputs and outputs of two cores' ranks then fill the last level.
+            least_streamed: (terms.last_level_bytes as f32 / 4.0 / terms.ranks_per_core.max(1.0))
+                as usize,
         })
     }
 
@@ -248,6 +257,22 @@ impl Program {
                 }
             }
         }
-        Self { schedule, ports: bound, is_in_memory: false }
+        Self { schedule, ports: bound, carrier: Cell::new(None) }
+    }
+
+    /// `None` while a link is being made, or if one leads to a CollNet.
+    #[inline(always)]
+    pub(super) fn carrier(&self, ports: &Ports) -> Option<Carrier> {
+        self.carrier.get().or_else(|| self.find_carrier(ports))
+    }
+
+    #[cold]
+    fn find_carrier(&self, ports: &Ports) -> Option<Carrier> {
+        let mut links = self.ports.iter().map(|&(number, _)| &ports.all[number as usize].link);
+        self.carrier.set(links.try_fold(Carrier::Memory, |so_far, link| match link.is_network() {
+            true => Some(Carrier::Network),
+            false => link.is_shared_memory().then_some(so_far),
+        }));
+        self.carrier.get()
     }
 }

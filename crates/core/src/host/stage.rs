@@ -2,7 +2,7 @@
 
 use super::Obstacle;
 use super::lane::{Lane, Task, Workspace};
-use super::planner::{Part, Planner};
+use super::planner::{Part, Planner, Program};
 use super::ports::{Fault, IN, OUT, Port, Ports};
 use crate::Result;
 use crate::call::{Call, Route};
@@ -93,10 +93,20 @@ impl Stage {
         self.lanes[0].skip_to(position);
     }
 
-    /// Has the stage last until a port that the express way used for `call` is settled.
-    pub(super) fn await_port(&mut self, number: u32, call: Fingerprint, ports: &mut Ports) {
-        ports.all[number as usize].user = Some(call);
-        self.ports.push(number);
+    /// Has the stage last until the ports that the express way used for `call` are settled.
+    pub(super) fn await_unsettled(
+        &mut self,
+        program: &Program,
+        call: Fingerprint,
+        ports: &mut Ports,
+    ) {
+        for &(number, _) in &program.ports {
+            let port = &mut ports.all[number as usize];
+            if port.link.flush() != Ok(true) {
+                port.user = Some(call);
+                self.ports.push(number);
+            }
+        }
     }
 
     #[inline]

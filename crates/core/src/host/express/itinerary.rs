@@ -1,14 +1,9 @@
-//! The short way for a small call that runs alone.
-//!
-//! The smallest take about as long as one cache miss, so queues, turns and tickets would double their
-//! time. This sends the same slices as a lane would, from a copy of the schedule in which every
-//! offset and port is worked out already, and waits right at each connection. If a peer is late, the
-//! call carries on as an ordinary lane.
+//! A schedule unrolled for one size of call, and how each of its legs runs.
 
-use super::planner::Program;
-use super::ports::{Blamed, Fault, Port};
-use super::stores::LEAST_STREAMED;
 use crate::call::Call;
+use crate::host::planner::Program;
+use crate::host::ports::{Blamed, Fault, Port};
+use crate::host::stores::LEAST_STREAMED;
 use crate::rank::Patience;
 use ferrule_base::step::{Geometry, Place, Schedule};
 use ferrule_base::{Fingerprint, Protocol};
@@ -41,7 +36,7 @@ macro_rules! wait {
 
 /// A schedule, unrolled for one size of call. It is empty where the call does not suit.
 #[derive(Default)]
-pub(super) struct Itinerary {
+pub(in crate::host) struct Itinerary {
     legs: Vec<Leg>,
     /// Each leg's sources, then its sinks.
     ends: Vec<End>,
@@ -122,13 +117,13 @@ impl Itinerary {
         self.legs.is_empty()
     }
 
-    pub(super) fn clear(&mut self) {
+    pub(in crate::host) fn clear(&mut self) {
         self.legs.clear();
         self.ends.clear();
     }
 
     /// Fills an empty itinerary with the call's only part, if that suits.
-    pub(super) fn unroll(
+    pub(in crate::host) fn unroll(
         &mut self,
         program: &Program,
         geometry: &Geometry,
