@@ -17,6 +17,8 @@
 #![cfg_attr(not(feature = "verbs"), allow(dead_code))]
 
 mod cache;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod hca;
 mod line;
 mod message;

@@ -32,5 +32,7 @@ mod group;
 mod wire;
 
 pub use aggregator::Aggregator;
+#[cfg(any(test, fuzzing))]
+pub use aggregator::fuzz;
 pub use client::Aggregators;
 pub use wire::DEFAULT_PORT;

@@ -20,6 +20,8 @@
 //! ```
 
 mod connect;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod interfaces;
 mod listen;
 mod ports;

@@ -61,23 +61,32 @@ impl Job {
         let (mut job, mut sockets) = (Self::default(), Vec::new());
         while job.members.len() < members as usize && job.ending.is_none() {
             match arrivals.recv_timeout(GATHERING_CHECK) {
-                Ok(arrival) => job.members.push(Member::new(arrival)),
+                Ok(arrival) => job.admit(arrival),
                 Err(_) => job.exchange(&mut sockets, Duration::ZERO),
             }
         }
-        job.members.extend(arrivals.try_iter().map(Member::new));
+        arrivals.try_iter().for_each(|arrival| job.admit(arrival));
         drop(arrivals);
         job.members.sort_by_key(|member| member.number);
         if job.ending.is_none() {
             on_full();
         }
         while !job.members.is_empty() {
-            while job.ending.is_none() && job.results.len() < RESULTS && job.reduce() {
-                job.deliver();
-            }
-            job.exchange(&mut sockets, Duration::from_secs(60));
+            job.turn(&mut sockets, Duration::from_secs(60));
         }
         format!("{} bytes reduced, then {}", job.reduced_bytes, job.ending.unwrap_or_default())
+    }
+
+    pub(super) fn admit(&mut self, arrival: Arrival) {
+        self.members.push(Member::new(arrival));
+    }
+
+    /// Reduces what has come, and waits up to `limit` for more.
+    pub(super) fn turn(&mut self, sockets: &mut Vec<libc::pollfd>, limit: Duration) {
+        while self.ending.is_none() && self.results.len() < RESULTS && self.reduce() {
+            self.deliver();
+        }
+        self.exchange(sockets, limit);
     }
 
     /// Waits for the sockets, then reads and writes what they allow.

@@ -1,6 +1,8 @@
 //! The server. One thread lets members in, and each job then runs on a thread of its own, so that
 //! no job ever waits for another.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod job;
 
 use std::collections::{HashMap, VecDeque};

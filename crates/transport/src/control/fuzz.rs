@@ -11,6 +11,8 @@ use super::wire::{Endpoint, Member, NodeId};
 use ferrule_base::stable_hash;
 use std::sync::Arc;
 
+pub use crate::net::fuzz::frames;
+
 const SECRET: Secret = Secret([1; 32]);
 
 /// A unique id, an announcement of rank 0's, and a roster.

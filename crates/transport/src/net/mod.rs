@@ -1,6 +1,8 @@
 //! Links through a network plugin.
 
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod incoming;
 mod mender;
 mod network;
