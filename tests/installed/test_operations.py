@@ -125,6 +125,16 @@ def test_uneven_and_empty_parts(rank: int, size: int) -> None:
 
 
 @on_ranks(2)
+def test_splits_may_be_arrays_or_tensors(rank: int, size: int) -> None:
+    """As in mixtures of experts, whose routers count tokens into them."""
+    sent, received = torch.tensor([1, 2]), torch.tensor([rank + 1] * size)
+    wanted = torch.cat([of(peer, 3).split([1, 2])[rank] for peer in range(size)])
+    for splits in (received, sent), (received.numpy(), sent.numpy()):
+        dist.all_to_all_single(data := torch.zeros_like(wanted), of(rank, 3), *splits)
+        same(data, wanted)
+
+
+@on_ranks(2)
 def test_in_place_forms_scalars_and_large_tensors(rank: int, size: int) -> None:
     whole = torch.full((2, 1 << 20), float(rank + 1))
     dist.reduce_scatter_single(whole[rank], whole.view(-1))

@@ -167,7 +167,7 @@ class ProcessGroupFerrule(Member):
         source, target = plan.read(tensor), plan.write(output)
         sent = self._split("input", tensor, input_splits)
         received = self._split("output", output, output_splits)
-        if not output_splits and not input_splits:
+        if len(output_splits) == len(input_splits) == 0:
             expect("the output", output, tensor)
             plan.calls.append(("AlltoAll", source, target, sent[0], 0, BYTES))
             return self._launch(plan, [output], opts)
@@ -237,10 +237,11 @@ class ProcessGroupFerrule(Member):
     def _split(self, what: str, tensor: Tensor, splits: Sequence[int]) -> list[int]:
         """The bytes in each rank's share of the tensor's rows."""
         rows = len(tensor)
-        splits = splits or [rows // self._size] * self._size
+        # They may come as an array or a tensor.
+        splits = [int(split) for split in splits] or [rows // self._size] * self._size
         self._one_for_each_rank(f"{what} split", splits)
         if sum(splits) != rows or min(splits) < 0:
-            raise ValueError(f"the {what}'s {rows} rows cannot be split as {list(splits)}")
+            raise ValueError(f"the {what}'s {rows} rows cannot be split as {splits}")
         row_bytes = math.prod(tensor.shape[1:]) * tensor.element_size()
         return [split * row_bytes for split in splits]
 
