@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 const LARGEST: u64 = 40 << 20;
+const SIMULATOR: &str = "--package=ferrule-cuda-sim";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -19,27 +20,31 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> Result<()> {
     let release = Release::default();
     if args.check {
-        return check(&release);
+        return check(&release, SIMULATOR);
     }
-    eprintln!("built {}; run its run.sh on a machine with a GPU", build(&release)?.display());
+    let bundle = build(&release, SIMULATOR)?;
+    eprintln!("built {}; run its run.sh on a machine with a GPU", bundle.display());
     Ok(())
 }
 
 /// Builds the bundle and runs it under the simulator, so that it cannot rot.
-pub(crate) fn check(release: &Release) -> Result<()> {
-    let mut command = Command::new(build(release)?.join("run.sh"));
+pub(crate) fn check(release: &Release, scope: &str) -> Result<()> {
+    let mut command = Command::new(build(release, scope)?.join("run.sh"));
     command.arg(shell::target_dir().join("gpu-results"));
     shell::run(command.envs(sim::environment(Some(1), None)?))
 }
 
-fn build(release: &Release) -> Result<PathBuf> {
+/// It builds the simulator too, with its tests. `scope` decides their dependencies' features, and so
+/// what must be compiled again.
+fn build(release: &Release, scope: &str) -> Result<PathBuf> {
     let dist = dist::build_as(release)?;
     let sources = shell::root().join("crates/gpu-check/bundle");
     // Built alone it would get other features, and everything would be compiled again.
     shell::run(dist::cargo(release)?.args(["--package", "ferrule-gpu-check"]))?;
     let checker = release.folder().join("ferrule-gpu-check");
-    let vectors = ["test", "--no-run", "--package", "ferrule-cuda-sim", "--test", "all"];
-    let vectors = executable(shell::cargo().args(vectors).args(dist::locked()))?;
+    let mut tests = shell::cargo();
+    tests.args(["test", scope, "--test=all"]).args(dist::locked());
+    let vectors = shell::test_program(&mut tests, "crates/cuda-sim/tests/all/main.rs")?;
     let mut files = vec![
         (sources.join("run.sh"), "run.sh"),
         (sources.join("ddp.py"), "ddp.py"),
@@ -67,14 +72,4 @@ fn build(release: &Release) -> Result<PathBuf> {
     let bytes = sizes.sum::<Result<u64>>()?;
     ensure!(bytes < LARGEST, "the bundle has grown to {} MiB", bytes >> 20);
     Ok(bundle)
-}
-
-/// The program that `cargo` builds.
-fn executable(cargo: &mut Command) -> Result<PathBuf> {
-    let messages = shell::output(cargo.arg("--message-format=json-render-diagnostics"))?;
-    let mut paths = messages.lines().filter_map(|line| {
-        let message: serde_json::Value = serde_json::from_str(line).ok()?;
-        message["executable"].as_str().map(PathBuf::from)
-    });
-    paths.next_back().with_context(|| format!("{cargo:?} built no program"))
 }

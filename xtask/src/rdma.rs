@@ -4,8 +4,7 @@ mod vm;
 
 use crate::release::Release;
 use crate::{dist, shell, verbs};
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
 use std::ffi::OsString;
 use std::path::Path;
 use std::{env, fs, process};
@@ -69,14 +68,11 @@ fn test(scope: &[&str], filters: &[OsString]) -> Result<()> {
     };
     // To list its tests, this one compiles the C cases, which the VM runs too.
     shell::output(cargo_test("outside").args(["--", "--list"]))?;
-    let build = ["--no-run", "--message-format=json-render-diagnostics"];
-    let messages = shell::output(cargo_test("soft_roce").args(build))?;
-    let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let mut built = messages.filter(|message| message["target"]["name"] == "soft_roce");
-    let program = built.find_map(|message| Some(message["executable"].as_str()?.into()));
+    let source = "crates/net-ib/tests/soft_roce/main.rs";
+    let program = shell::test_program(&mut cargo_test("soft_roce"), source)?;
 
     // The tests take links down, so they take turns.
-    let mut words = vec![program.context("cargo built no test")?, "--test-threads=1".into()];
+    let mut words = vec![program.into(), "--test-threads=1".into()];
     words.extend_from_slice(filters);
     let status = Vm::install()?.run(shell::root(), &words)?;
     ensure!(status == 0, "the tests on Soft-RoCE ended with status {status}");

@@ -55,6 +55,18 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
+/// Has `cargo_test` build its tests, and gives the program that is made from the file `source`.
+pub(crate) fn test_program(cargo_test: &mut Command, source: &str) -> Result<PathBuf> {
+    let messages =
+        output(cargo_test.args(["--no-run", "--message-format=json-render-diagnostics"]))?;
+    let program = messages.lines().find_map(|line| {
+        let message: serde_json::Value = serde_json::from_str(line).ok()?;
+        let is_wanted = Path::new(message["target"]["src_path"].as_str()?).ends_with(source);
+        message["executable"].as_str().filter(|_| is_wanted).map(PathBuf::from)
+    });
+    program.with_context(|| format!("{cargo_test:?} built no program from {source}"))
+}
+
 pub(crate) fn on_path(program: &str) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(program)).find(|path| path.is_file())
 }

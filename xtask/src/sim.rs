@@ -31,6 +31,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> Result<()> {
+    build()?;
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     command.envs(environment(args.gpus.map(usize::from), args.topology.as_deref())?);
@@ -38,7 +39,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
     Err(command.exec()).with_context(|| format!("cannot start {}", args.command[0].display()))
 }
 
-/// Builds the simulator, and gives the variables under which a process uses it.
+pub(crate) fn build() -> Result<()> {
+    shell::run(shell::cargo().args(["build", "--quiet", "--package", "ferrule-cuda-sim"]))
+}
+
+/// The variables under which a process uses the simulator, which has been built.
 pub(crate) fn environment(
     gpus: Option<usize>,
     topology: Option<&Path>,
@@ -51,7 +56,6 @@ pub(crate) fn environment(
         let path = path.with_context(|| format!("cannot read {}", file.display()))?;
         variables.push(("FERRULE_SIM_TOPOLOGY", path.into()));
     }
-    shell::run(shell::cargo().args(["build", "--quiet", "--package", "ferrule-cuda-sim"]))?;
     variables.extend(install::environment([shell::target_dir().join("debug").as_path()])?);
     Ok(variables)
 }

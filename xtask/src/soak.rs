@@ -1,7 +1,7 @@
 //! `cargo xtask soak`: kills a random rank, job after job. The jobs are `tests/rust/faults/soak.rs`.
 
-use crate::dist;
 use crate::shell::{self, cargo};
+use crate::{dist, sim};
 use anyhow::Result;
 use std::time::SystemTime;
 
@@ -23,7 +23,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     dist::build()?;
-    shell::run(cargo().args(["build", "--quiet", "--package", "ferrule-cuda-sim"]))?;
+    sim::build()?;
     let seed = args.seed.unwrap_or(SystemTime::UNIX_EPOCH.elapsed()?.subsec_micros());
     eprintln!("killing {} ranks, with --seed {seed}", args.kills);
     let mut soak = cargo();

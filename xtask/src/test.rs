@@ -69,7 +69,7 @@ fn full(stages: &mut Stages, slow: bool) -> Result<()> {
     stages.run("build tests", || shell::run(tests().arg("--no-run")))?;
     stages.check("tests", || shell::run(&mut tests()));
     stages.check("wheel and packages", || installed::check(&release, &[]));
-    stages.check("GPU bundle, simulated", || gpu_bundle::check(&release));
+    stages.check("GPU bundle, simulated", || gpu_bundle::check(&release, "--workspace"));
     stages.check("Soft-RoCE, in a VM", || crate::rdma::check(&release));
     if slow {
         stages.check("slow tests", || shell::run(tests().args(["--tests", "--", "--ignored"])));

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const PLUGIN: [&str; 2] = ["--package=ferrule-plugin-ib", "--features=verbs"];
+const PLUGIN: [&str; 2] = ["--package=ferrule-plugin-ib", "--features=ferrule-plugin-ib/verbs"];
 /// From 16, clang names anonymous types in a way that makes that bindgen panic.
 const CLANG_VERSIONS: RangeInclusive<u32> = 9..=15;
 
@@ -21,7 +21,9 @@ pub(crate) fn build(release: &Release) -> Result<Option<PathBuf>> {
         eprintln!("leaving out libnccl-net-ib.so: {why}");
         return Ok(None);
     }
-    run_with_libclang(release.cargo()?.args(PLUGIN))?;
+    // Naming the other packages keeps the features, and so the builds, of all that they share with
+    // it. `--lib` leaves out the command, which alone would get the feature too.
+    run_with_libclang(dist::cargo(release)?.args(PLUGIN).arg("--lib"))?;
     Ok(Some(release.folder().join("libnccl_net_ib.so")))
 }
 
