@@ -24,6 +24,7 @@ mod connect;
 pub mod fuzz;
 mod interfaces;
 mod listen;
+mod peek;
 mod ports;
 mod receive;
 mod requests;

@@ -3,6 +3,7 @@
 //! A message's length is unknown until its header is read, and reading header and payload apart
 //! would double a small message's system calls. So the first read goes to a small staging buffer,
 //! which takes small messages whole. The rest of a larger one is read into its own buffer.
+//! How that first read is made follows from the last two messages, since sizes come in runs.
 
 use std::net::SocketAddr;
 use std::ops::Range;
@@ -10,6 +11,7 @@ use std::{io, ptr};
 
 use ferrule_net::{Buffer, Connection, Error, ErrorKind, Receiver, Request, Result};
 
+use crate::peek::{MOST_LEFT, Peeker};
 use crate::requests::Requests;
 use crate::socket::{Socket, part};
 use crate::stripes::{Crew, Direction, Striping};
@@ -19,6 +21,8 @@ use crate::wire::HEADER_SIZE;
 const STAGING_SIZE: usize = 16 * 1024 + 512;
 /// What is read past the end of a large message: the next header, or a few small messages.
 const READ_AHEAD: usize = 512;
+/// Messages up to this size are peeked at: more than two of them can be left in the socket.
+const TINY: usize = MOST_LEFT / 2 - HEADER_SIZE;
 /// How often the kernel is told again to delay acknowledgements.
 const READS_A_REMINDER: u32 = 16;
 
@@ -31,6 +35,9 @@ pub(crate) struct Receiving {
     staged: Range<usize>,
     /// Payload bytes delivered to the oldest unserved request, once its header has been read.
     filled: Option<usize>,
+    /// The sizes of the last two messages.
+    recent: [usize; 2],
+    peeker: Peeker,
     /// Reads that gave only small messages.
     reads: u32,
     crew: Crew,
@@ -44,9 +51,19 @@ impl Receiving {
         striping: Striping,
     ) -> Result<Self> {
         let crew = Crew::start(Direction::Receive, peer, extra, striping)?;
-        let (requests, staging) = (Requests::new(), vec![0; STAGING_SIZE].into());
         socket.expect_polling();
-        Ok(Self { socket, peer, requests, staging, staged: 0..0, filled: None, reads: 0, crew })
+        Ok(Self {
+            socket,
+            peer,
+            requests: Requests::new(),
+            staging: vec![0; STAGING_SIZE].into(),
+            staged: 0..0,
+            filled: None,
+            recent: [STAGING_SIZE; 2],
+            peeker: Peeker::new(),
+            reads: 0,
+            crew,
+        })
     }
 
     /// Serves requests up to `request`, or until the socket runs dry.
@@ -78,6 +95,7 @@ impl Receiving {
                     }
                     self.staged.start += HEADER_SIZE;
                     slot.buffer.len = size as usize;
+                    self.recent = [self.recent[1], slot.buffer.len];
                     // SAFETY: the buffer is lent until the request, and so the job, is done.
                     slot.job = unsafe { self.crew.take(slot.buffer) };
                     if slot.job.is_some() { slot.buffer.len } else { 0 }
@@ -103,6 +121,7 @@ impl Receiving {
     fn read(&mut self) -> io::Result<bool> {
         let kept = self.staged.len();
         if let (Some(filled), Some(slot)) = (&mut self.filled, self.requests.front()) {
+            self.peeker.clear(&self.socket)?;
             let missing = slot.buffer.len - *filled;
             let payload = part(slot.buffer.ptr.wrapping_add(*filled), missing);
             let ahead = part(self.staging.as_mut_ptr(), READ_AHEAD);
@@ -116,14 +135,33 @@ impl Receiving {
             self.staging.copy_within(self.staged.clone(), 0);
         }
         self.staged = 0..kept;
-        self.staged.end += self.socket.read(&mut self.staging[kept..])?;
-        if (kept + 1..STAGING_SIZE).contains(&self.staged.end) {
+        let size = self.recent[0].max(self.recent[1]);
+        let end = match size {
+            ..=TINY => MOST_LEFT,
+            _ if size <= STAGING_SIZE => STAGING_SIZE,
+            _ => READ_AHEAD,
+        };
+        let room = &mut self.staging[kept..end];
+        self.staged.end += if size <= TINY {
+            self.peeker.read(&self.socket, room)?
+        } else {
+            self.peeker.clear(&self.socket)?;
+            self.socket.read(room)?
+        };
+        if (kept + 1..end).contains(&self.staged.end) {
             self.reads = self.reads.wrapping_add(1);
             if self.reads.is_multiple_of(READS_A_REMINDER) {
                 self.socket.delay_acknowledgements();
             }
         }
-        Ok(self.staged.end == STAGING_SIZE)
+        Ok(self.staged.end == end)
+    }
+}
+
+impl Drop for Receiving {
+    fn drop(&mut self) {
+        // Closing with bytes unread would reset the connection.
+        let _ = self.peeker.clear(&self.socket);
     }
 }
 

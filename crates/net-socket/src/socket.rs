@@ -6,18 +6,17 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::io::{self, ErrorKind::Interrupted, ErrorKind::WouldBlock};
-use std::mem::{self, ManuallyDrop};
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::{self, ManuallyDrop, MaybeUninit};
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
+use std::slice;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-// libc's wrappers are cancellation points, which costs two atomic operations a call.
-use libc::{SYS_recvfrom, SYS_recvmsg, SYS_sendmsg, SYS_sendto, c_long, syscall};
-
-/// No flags, or no address.
-const NONE: c_long = 0;
+// Not libc's wrappers: they are cancellation points, which costs two atomic operations a call.
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags};
 
 type Descriptors = MutexGuard<'static, BTreeSet<RawFd>>;
 
@@ -86,6 +85,7 @@ impl Socket {
     }
 
     /// The socket, unless it is inherited.
+    #[inline]
     pub fn get(&self) -> io::Result<&socket2::Socket> {
         if self.is_inherited() {
             return Err(io::Error::other("the connection belongs to the parent of this fork"));
@@ -129,12 +129,19 @@ impl Socket {
     /// Each part is readable.
     #[inline]
     pub unsafe fn send(&self, parts: &[libc::iovec]) -> io::Result<usize> {
-        let (fd, flags) = (self.get()?.as_raw_fd() as c_long, libc::MSG_NOSIGNAL as c_long);
+        let (socket, flags) = (self.get()?, SendFlags::NOSIGNAL);
         let sent = retry(|| match parts {
-            // SAFETY: the caller's promise. This form spares the kernel copying in a header.
-            [it] => unsafe { syscall(SYS_sendto, fd, it.iov_base, it.iov_len, flags, NONE, NONE) },
-            // SAFETY: the caller's promise.
-            _ => unsafe { syscall(SYS_sendmsg, fd, &message(parts), flags) },
+            // This form spares the kernel copying in a header.
+            [it] => {
+                // SAFETY: the caller's promise.
+                let bytes = unsafe { slice::from_raw_parts(it.iov_base.cast(), it.iov_len) };
+                rustix::net::send(socket, bytes, flags)
+            }
+            _ => {
+                // SAFETY: the caller's promise, and an `IoSlice` is an `iovec`.
+                let parts = unsafe { &*(&raw const *parts as *const [IoSlice<'_>]) };
+                rustix::net::sendmsg(socket, parts, &mut Default::default(), flags)
+            }
         });
         Ok(sent?.unwrap_or(0))
     }
@@ -145,18 +152,28 @@ impl Socket {
     /// # Safety
     /// Each part is writable.
     #[inline]
-    pub unsafe fn receive(&self, parts: &[libc::iovec]) -> io::Result<usize> {
-        let fd = self.get()?.as_raw_fd() as c_long;
-        let received = retry(|| match parts {
-            // SAFETY: the caller's promise.
-            [it] => unsafe { syscall(SYS_recvfrom, fd, it.iov_base, it.iov_len, NONE, NONE, NONE) },
-            // SAFETY: the caller's promise.
-            _ => unsafe { syscall(SYS_recvmsg, fd, &mut message(parts), NONE) },
-        });
-        match received? {
-            Some(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed by the peer")),
-            count => Ok(count.unwrap_or(0)),
-        }
+    pub unsafe fn receive<const N: usize>(&self, parts: &[libc::iovec; N]) -> io::Result<usize> {
+        let (socket, flags) = (self.get()?, RecvFlags::empty());
+        received(|| match &parts[..] {
+            [it] => {
+                let start = it.iov_base.cast::<MaybeUninit<u8>>();
+                // SAFETY: the caller's promise.
+                let room = unsafe { slice::from_raw_parts_mut(start, it.iov_len) };
+                Ok(rustix::net::recv(socket, room, flags)?.1)
+            }
+            _ => {
+                // SAFETY: the caller's promise, and an `IoSliceMut` is an `iovec`.
+                let mut parts: [IoSliceMut<'_>; N] = unsafe { mem::transmute_copy(parts) };
+                Ok(rustix::net::recvmsg(socket, &mut parts, &mut Default::default(), flags)?.bytes)
+            }
+        })
+    }
+
+    /// As [`Self::read`], but the bytes stay in the socket.
+    #[inline]
+    pub(crate) fn peek(&self, bytes: &mut [u8]) -> io::Result<usize> {
+        let socket = self.get()?;
+        received(|| Ok(rustix::net::recv(socket, &mut *bytes, RecvFlags::PEEK)?.1))
     }
 
     pub(crate) fn write(&self, bytes: &[u8]) -> io::Result<usize> {
@@ -188,25 +205,24 @@ pub fn part(start: *const u8, len: usize) -> libc::iovec {
     libc::iovec { iov_base: start.cast_mut().cast(), iov_len: len }
 }
 
-fn message(parts: &[libc::iovec]) -> libc::msghdr {
-    // SAFETY: all zeros is a message with no address, parts or control data.
-    let mut message: libc::msghdr = unsafe { mem::zeroed() };
-    message.msg_iov = parts.as_ptr().cast_mut();
-    message.msg_iovlen = parts.len() as _;
-    message
+/// The bytes that a `call` that reads has given.
+#[inline(always)]
+fn received(call: impl FnMut() -> Result<usize, Errno>) -> io::Result<usize> {
+    match retry(call)? {
+        Some(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "closed by the peer")),
+        count => Ok(count.unwrap_or(0)),
+    }
 }
 
 /// Repeats an interrupted call. `None` means that it would have blocked.
-#[inline]
-fn retry(mut call: impl FnMut() -> c_long) -> io::Result<Option<usize>> {
+#[inline(always)]
+fn retry(mut call: impl FnMut() -> Result<usize, Errno>) -> io::Result<Option<usize>> {
     loop {
-        if let Ok(count) = usize::try_from(call()) {
-            return Ok(Some(count));
-        }
-        match io::Error::last_os_error() {
-            error if error.kind() == WouldBlock => return Ok(None),
-            error if error.kind() == Interrupted => {}
-            error => return Err(error),
+        match call() {
+            Ok(count) => return Ok(Some(count)),
+            Err(Errno::AGAIN) => return Ok(None),
+            Err(Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
         }
     }
 }

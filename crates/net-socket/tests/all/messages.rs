@@ -30,6 +30,22 @@ fn messages_around_every_threshold_arrive_whole_and_in_order() {
 }
 
 #[test]
+fn any_message_or_the_close_can_follow_any_run_of_tiny_ones() {
+    for run in 0..12 {
+        let (mut sender, mut receiver) = pair(&[]);
+        for next in [0, 249, 504, 505, 2000, 40_000, 1] {
+            for (seed, size) in std::iter::repeat_n(128, run).chain([next]).enumerate() {
+                let request = send(&mut *sender, &pattern(size, seed)).unwrap();
+                wait(|| sender.test(request)).unwrap();
+                assert!(receive(&mut *receiver, size).unwrap() == pattern(size, seed), "{size}");
+            }
+        }
+        drop(sender);
+        assert_eq!(receive(&mut *receiver, 8).unwrap_err().kind(), ErrorKind::Closed);
+    }
+}
+
+#[test]
 fn what_was_sent_outlives_the_sender_and_then_its_close_is_reported() {
     for settings in [&[], STRIPED] {
         let (mut sender, mut receiver) = pair(settings);
