@@ -19,7 +19,7 @@ pub(crate) struct Args {
     /// Where to listen; port 0 takes a free one
     #[arg(long, value_name = "HOST[:PORT]", default_value_t = format!("0.0.0.0:{DEFAULT_PORT}"))]
     listen: String,
-    /// The most memory for all jobs' data; a job takes 64 KiB for each member, and 256 KiB
+    /// The most memory for all jobs' data; a job takes 32 KiB for each member, and 128 KiB
     #[arg(long, value_name = "BYTES", default_value = "1G", value_parser = crate::bench::size)]
     memory: usize,
 }

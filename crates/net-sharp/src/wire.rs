@@ -25,7 +25,7 @@ pub const DEFAULT_PORT: u16 = 7471;
 pub(crate) const MAGIC: [u8; 8] = *b"ferragg\x01";
 pub(crate) const PROOF_BYTES: usize = 32;
 /// The most payload in a frame.
-pub(crate) const PIECE_BYTES: usize = 64 << 10;
+pub(crate) const PIECE_BYTES: usize = 32 << 10;
 /// How long either side waits for the other's part of the handshake.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(10);
 

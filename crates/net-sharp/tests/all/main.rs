@@ -178,9 +178,9 @@ fn a_member_that_runs_ahead_is_held_back_while_other_jobs_go_on() {
 
 #[test]
 fn a_job_that_does_not_fit_is_refused_until_another_has_ended() {
-    let servers = Servers::start(1, 1 << 20);
+    let servers = Servers::start(1, 512 << 10);
     let mut first = servers.job(8);
-    assert_fails(job(&*servers.net(), 2), "needs 384 KiB, and 255 KiB of --memory are free");
+    assert_fails(job(&*servers.net(), 2), "needs 192 KiB, and 127 KiB of --memory are free");
     assert_sums(&mut first, 100);
     drop(first);
     servers.after("has ended");
@@ -201,7 +201,7 @@ fn a_members_death_ends_its_own_job_and_no_other() {
 
 #[test]
 fn a_job_whose_member_leaves_before_all_have_come_gives_its_memory_back() {
-    let servers = Servers::start(1, 1 << 20);
+    let servers = Servers::start(1, 512 << 10);
     let (handle, applicant) = servers.net().listen(0).unwrap();
     drop(applicant.join(&[handle; 8], 0).unwrap());
     assert!(servers.after("has ended: 0 bytes reduced, then member 0").ends_with("left"));
