@@ -41,12 +41,12 @@ pub(crate) fn identity(settings: &Settings) -> Option<String> {
 
 impl Tuner {
     /// Starts the tuner, if all ranks have found the same one: `found` has each one's [`identity`].
-    pub(crate) fn start(terms: &Terms, found: &[Option<String>]) -> Result<Option<Self>> {
+    pub(crate) fn start(terms: &Terms, found: &[Option<&str>]) -> Result<Option<Self>> {
         if let Some(other) = found.iter().position(|each| *each != found[0]) {
             if terms.rank.0 == 0 {
                 let [first, second] = [0, other].map(|rank| {
                     let who = terms.fabric.mailbox.describe(Rank(rank as u32));
-                    format!("{who} has {}", found[rank].as_deref().unwrap_or("none"))
+                    format!("{who} has {}", found[rank].unwrap_or("none"))
                 });
                 warn!("no tuner plugin is used, since {first} and {second}; see NCCL_TUNER_PLUGIN");
             }

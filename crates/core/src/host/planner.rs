@@ -82,8 +82,9 @@ pub(super) struct Planner {
     layout: Layout,
     model: CostModel,
     tuner: Option<Arc<Tuner>>,
-    /// Each with its express way, whose memory the next plan in that place takes over.
-    plans: Box<[(Option<Plan>, Itinerary); CACHED_PLANS]>,
+    /// Each with its express way, whose memory the next plan in that place takes over. Empty until
+    /// the first call, which many communicators never get.
+    plans: Vec<(Option<Plan>, Itinerary)>,
     numbers: HashMap<ProgramKey, u32>,
     pub programs: Vec<Program>,
     /// From this size an output would only push other data out of the caches.
@@ -111,7 +112,7 @@ impl Planner {
             layout,
             model: CostModel::new(machine),
             tuner: terms.tuner.clone(),
-            plans: Box::new(std::array::from_fn(|_| Default::default())),
+            plans: Vec::new(),
             numbers: HashMap::new(),
             programs: Vec::new(),
             // The inputs and outputs of two cores' ranks then fill the last level.
@@ -128,7 +129,7 @@ impl Planner {
     #[inline(always)]
     pub(super) fn recall(&self, call: &Call) -> Option<(&Plan, &Itinerary)> {
         let key = key(call);
-        match &self.plans[place(&key)] {
+        match self.plans.get(place(&key))? {
             (Some(plan), itinerary) if plan.key == key => Some((plan, itinerary)),
             _ => None,
         }
@@ -154,6 +155,7 @@ impl Planner {
             reducer: self.reducer(call, 0),
             method: Method::from(&choice),
         };
+        self.plans.resize_with(CACHED_PLANS, Default::default);
         let (kept, itinerary) = &mut self.plans[place(&plan.key)];
         itinerary.clear();
         let has_scalar = matches!(call.signature.reduction, Some((_, OpKind::PreMulSum)));

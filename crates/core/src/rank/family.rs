@@ -2,6 +2,7 @@
 //! the parent's connections to work.
 
 use super::init::{Invitation, Place, checked_size};
+use super::terms::Choice;
 use super::{ABORTED, Membership, RankState};
 use crate::{Config, Device, Error, Result, UniqueId};
 use ferrule_base::{Rank, stable_hash};
@@ -106,7 +107,7 @@ impl RankState {
     fn meet_again(
         self: &Arc<Self>,
         excluded: Vec<u32>,
-        choice: (Option<u32>, i32),
+        choice: Choice,
         config: Option<&Config>,
     ) -> Result<Arc<Self>> {
         let member = self.parent()?;

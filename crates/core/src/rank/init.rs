@@ -2,7 +2,7 @@
 
 use super::family::Parent;
 use super::planning::Planning;
-use super::terms::{Card, Terms};
+use super::terms::{Card, Choice, Terms};
 use super::{Engine, Membership, RankState, Work, watchdog};
 use crate::{Config, Device, Error, Launch, Result, UniqueId, cuda, host};
 use ferrule_base::settings::{DeviceKind, Settings};
@@ -22,8 +22,7 @@ pub(super) struct Invitation {
     pub place: Place,
     pub rank: Rank,
     pub size: u32,
-    /// Ranks of one colour make a communicator, in the order of their keys.
-    pub choice: (Option<u32>, i32),
+    pub choice: Choice,
     pub parent: Option<Parent>,
 }
 
@@ -200,7 +199,7 @@ impl Invitation {
         settings: &Settings,
         gpu: Option<&cuda::Device>,
     ) -> Result<Stage> {
-        let card = Card::new(settings, gpu, self.choice).to_bytes();
+        let card = Card::write(settings, gpu, self.choice);
         Ok(Stage::Joining(Joining::new(venue, self.rank, self.size, card, settings)?))
     }
 
@@ -255,13 +254,16 @@ impl Init {
                 if state.init_blocks {
                     joining.pause(FIRST_PAUSE.saturating_sub(self.start.elapsed()));
                 }
-                let Some(roster) = joining.poll()? else { return Ok(None) };
-                let Some(color) = self.invitation.choice.0 else { return Ok(Some(Engine::None)) };
-                let (rank, members, cards) = select(roster, color, self.invitation.rank)?;
+                let color = self.invitation.choice.0;
+                // A card that cannot be read is kept, for the terms to complain of.
+                let is_ours = |card: &[u8]| Card::choice(card).is_none_or(|it| it.0 == color);
+                let Some(chosen) = joining.poll_for(is_ours)? else { return Ok(None) };
+                let Some(color) = color else { return Ok(Some(Engine::None)) };
+                let (rank, members) = line_up(chosen, self.invitation.rank);
                 let id = stable_hash(
                     [joining.number().to_le_bytes(), u64::from(color).to_le_bytes()].as_flattened(),
                 );
-                let terms = Terms::new(joining.mailbox(rank, members), cards, id, &state.settings)?;
+                let terms = Terms::new(&joining.mailbox(rank, members), id, &state.settings)?;
                 self.stage = Stage::Planning(Box::new(Planning::new(terms, &state.settings)?));
                 return self.poll(state);
             }
@@ -289,18 +291,9 @@ impl Init {
     }
 }
 
-/// The ranks of `color` in their new order, with their cards, and the place of `me` among them.
-fn select(roster: Vec<Member>, color: u32, me: Rank) -> Result<(Rank, Vec<Member>, Vec<Card>)> {
-    let mut chosen = Vec::new();
-    for (rank, member) in roster.into_iter().enumerate() {
-        let card = Card::of(&member)?;
-        if card.choice.0 == Some(color) {
-            chosen.push((rank, member, card));
-        }
-    }
-    chosen.sort_by_key(|(_, _, card)| card.choice.1);
-    let rank =
-        chosen.iter().position(|(rank, ..)| *rank == me.index()).expect("we have our own colour");
-    let (members, cards) = chosen.into_iter().map(|(_, member, card)| (member, card)).unzip();
-    Ok((Rank(rank as u32), members, cards))
+/// The place of `me` among the `chosen` in the order of their keys, and all of them in that order.
+fn line_up(mut chosen: Vec<(Rank, Member)>, me: Rank) -> (Rank, Vec<Member>) {
+    chosen.sort_by_key(|(_, member)| Card::choice(&member.card));
+    let rank = chosen.iter().position(|(rank, _)| *rank == me).expect("we have our own colour");
+    (Rank(rank as u32), chosen.into_iter().map(|(_, member)| member).collect())
 }

@@ -11,21 +11,25 @@ use ferrule_base::{Allowed, Channel, Rank, info};
 use ferrule_graph::{ChannelLimits, CollNet, Layout, Machine};
 use ferrule_transport::{Fabric, Mailbox, Member, Network, SLOTS};
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 /// The payload of a slot on host and network links, unless `NCCL_BUFFSIZE` is set.
 const SLOT_BYTES: u64 = 256 << 10;
+/// Up to this many ranks that meet only on the network have slots of twice that, within the memory
+/// that eight ranks take.
+const FEW_RANKS: usize = 4;
 
+/// Every rank reads every card, so reading one allocates nothing.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Card {
-    /// In a split, the colour and the key.
-    pub choice: (Option<u32>, i32),
+pub(super) struct Card<'a> {
+    /// In a split, the colour and the key. It comes first, so that it can be read alone.
+    choice: Choice,
     /// The GPU's bus id and description; `None` for a host rank.
-    gpu: Option<(String, Vec<u8>)>,
+    gpu: Option<(&'a str, &'a [u8])>,
     /// Settings that must be equal: each one's meaning, and its text for messages.
-    fixed: [(Vec<u8>, String); FIXED.len()],
-    tuner: Option<String>,
+    fixed: [(&'a [u8], Option<&'a str>); FIXED.len()],
+    tuner: Option<&'a str>,
     buffer_bytes: Option<u64>,
     min_channels: Option<u32>,
     max_channels: Option<u32>,
@@ -35,7 +39,8 @@ pub(super) struct Card {
     collnet_threshold: Option<u64>,
     /// Equal for ranks under one kernel, whatever `NCCL_HOSTID` says.
     kernel: u64,
-    cpus: Vec<u32>,
+    /// A bit for each CPU that the rank may use.
+    cpus: &'a [u8],
     /// The cores' worth of time that the rank's cgroup grants.
     quota: Option<f64>,
     l2_bytes: u64,
@@ -44,27 +49,27 @@ pub(super) struct Card {
 
 const FIXED: [&str; 3] = ["NCCL_ALGO", "NCCL_PROTO", "FERRULE_DETERMINISTIC"];
 
-impl Card {
-    pub(super) fn new(
+/// Ranks of one colour make a communicator, in the order of their keys.
+pub(super) type Choice = (Option<u32>, i32);
+
+impl<'a> Card<'a> {
+    /// This rank's card.
+    pub(super) fn write(
         settings: &Settings,
         gpu: Option<&cuda::Device>,
-        choice: (Option<u32>, i32),
-    ) -> Self {
-        let meanings = [
-            settings.algorithms.into(),
-            settings.protocols.into(),
-            vec![settings.deterministic.into()],
-        ];
-        let mut texts = FIXED.iter().map(|name| match settings.variables().get(name) {
-            Some(value) => format!("{name}={value}"),
-            None => "it unset".into(),
-        });
+        choice: Choice,
+    ) -> Vec<u8> {
+        let meanings: [&[u8]; _] =
+            [&settings.algorithms, &settings.protocols, &[settings.deterministic.into()]];
+        let (gpu, tuner) = (gpu.map(|gpu| (gpu.bus_id(), gpu.card())), tuner::identity(settings));
         let Processor { cpu, kernel } = Processor::current();
-        Self {
+        let mut cpus = vec![0; cpu.allowed.iter().max().map_or(0, |last| last / 8 + 1) as usize];
+        cpu.allowed.iter().for_each(|&number| cpus[number as usize / 8] |= 1 << (number % 8));
+        let card = Card {
             choice,
-            gpu: gpu.map(|gpu| (gpu.bus_id(), gpu.card())),
-            fixed: meanings.map(|meaning| (meaning, texts.next().unwrap_or_default())),
-            tuner: tuner::identity(settings),
+            gpu: gpu.as_ref().map(|(bus_id, card)| (&bus_id[..], &card[..])),
+            fixed: std::array::from_fn(|it| (meanings[it], settings.variables().get(FIXED[it]))),
+            tuner: tuner.as_deref(),
             buffer_bytes: settings.buffer_bytes,
             min_channels: settings.min_channels.max(settings.min_ctas),
             max_channels: settings.max_channels.into_iter().chain(settings.max_ctas).min(),
@@ -72,23 +77,25 @@ impl Card {
             p2p_disable: settings.p2p_disable,
             collnet_threshold: settings.asks_for_collnet().then_some(settings.collnet_threshold),
             kernel,
-            cpus: cpu.allowed,
+            cpus: &cpus,
             quota: cpu.quota,
             l2_bytes: cpu.l2_bytes.unwrap_or(512 << 10) as u64,
             last_level_bytes: cpu.last_level_bytes.unwrap_or(32 << 20) as u64,
-        }
+        };
+        postcard::to_stdvec(&card).expect("a vector takes any card")
     }
 
     fn may_share_core(&self, other: &Self) -> bool {
-        self.kernel == other.kernel
-            && (self.cpus.is_empty() || self.cpus.iter().any(|cpu| other.cpus.contains(cpu)))
+        let overlap = || self.cpus.iter().zip(other.cpus).any(|(own, theirs)| own & theirs != 0);
+        self.kernel == other.kernel && (self.cpus.is_empty() || overlap())
     }
 
-    pub(super) fn to_bytes(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).expect("a vector takes any card")
+    /// The choice on a `card`, unless that is unreadable.
+    pub(super) fn choice(card: &[u8]) -> Option<Choice> {
+        postcard::from_bytes(card).ok()
     }
 
-    pub(super) fn of(member: &Member) -> Result<Self> {
+    fn of(member: &'a Member) -> Result<Self> {
         postcard::from_bytes(&member.card).map_err(|_| {
             Error::usage(format_args!("the rank at {member} runs another version of Ferrule"))
         })
@@ -131,12 +138,11 @@ pub(crate) struct Terms {
 }
 
 impl Terms {
-    pub(super) fn new(
-        mailbox: Mailbox,
-        cards: Vec<Card>,
-        id: u64,
-        settings: &Settings,
-    ) -> Result<Self> {
+    pub(super) fn new(mailbox: &Mailbox, id: u64, settings: &Settings) -> Result<Self> {
+        let mut cards = Vec::with_capacity(mailbox.members().len());
+        for member in mailbox.members() {
+            cards.push(Card::of(member)?);
+        }
         let describe = |rank: usize| mailbox.describe(Rank(rank as u32));
         for (rank, card) in cards.iter().enumerate() {
             if card.gpu.is_some() != cards[0].gpu.is_some() {
@@ -149,10 +155,13 @@ impl Terms {
             }
             for (name, (first, this)) in FIXED.iter().zip(cards[0].fixed.iter().zip(&card.fixed)) {
                 if first.0 != this.0 {
-                    let (one, other) = (describe(0), describe(rank));
+                    let [one, other] =
+                        [(0, first.1), (rank, this.1)].map(|(rank, text)| match text {
+                            Some(text) => format!("{} has {name}={text}", describe(rank)),
+                            None => format!("{} has it unset", describe(rank)),
+                        });
                     return Err(Error::usage(format_args!(
-                        "ranks disagree on {name}: {one} has {}, and {other} has {}",
-                        first.1, this.1
+                        "ranks disagree on {name}: {one}, and {other}"
                     )));
                 }
             }
@@ -168,19 +177,23 @@ impl Terms {
         let least = |limit: fn(&Card) -> Option<u32>, unset| {
             cards.iter().map(|card| limit(card).unwrap_or(unset)).min().unwrap_or(unset)
         };
-        let (bus_ids, gpus) = cards.iter().filter_map(|card| card.gpu.clone()).unzip();
         let own = &cards[mailbox.rank().index()];
+        let gpus = cards.iter().filter_map(|card| card.gpu);
+        let (bus_ids, gpus) = gpus.map(|(bus_id, card)| (bus_id.to_owned(), card.to_vec())).unzip();
+        let shared_memory = !cards.iter().any(|card| card.shm_disable);
+        let is_roomy = cards.len() <= FEW_RANKS && (!shared_memory || numbers.len() == cards.len());
+        let usual_slot = if is_roomy { 2 * SLOT_BYTES } else { SLOT_BYTES };
         let mut terms = Self {
             tuner: None,
             rank: mailbox.rank(),
             size: cards.len() as u32,
             id,
             fabric: Fabric {
-                mailbox,
+                mailbox: mailbox.clone(),
                 network: Network::new(settings),
-                slot_bytes: buffer_bytes.map_or(SLOT_BYTES, |bytes| bytes / SLOTS / 64 * 64)
+                slot_bytes: buffer_bytes.map_or(usual_slot, |bytes| bytes / SLOTS / 64 * 64)
                     as usize,
-                shared_memory: !cards.iter().any(|card| card.shm_disable),
+                shared_memory,
                 direct_reads: !cards.iter().any(|card| card.p2p_disable),
             },
             hosts,
@@ -206,7 +219,7 @@ impl Terms {
             gpus,
             bus_ids,
         };
-        let tuners: Vec<_> = cards.into_iter().map(|card| card.tuner).collect();
+        let tuners: Vec<_> = cards.iter().map(|card| card.tuner).collect();
         terms.tuner = Tuner::start(&terms, &tuners)?.map(Arc::new);
         Ok(terms)
     }
@@ -256,8 +269,12 @@ fn ranks_per_core(cards: &[Card]) -> f32 {
     let mut machines = BTreeMap::<u64, Vec<&Card>>::new();
     cards.iter().for_each(|card| machines.entry(card.kernel).or_default().push(card));
     let crowding = |cards: &Vec<&Card>| {
-        let cpus: BTreeSet<_> = cards.iter().flat_map(|card| &card.cpus).collect();
-        let cores = if cpus.is_empty() { cards.len() } else { cpus.len() } as f64;
+        let mut cpus = vec![0; cards.iter().map(|card| card.cpus.len()).max().unwrap_or(0)];
+        for card in cards {
+            cpus.iter_mut().zip(card.cpus).for_each(|(all, own): (&mut u8, _)| *all |= own);
+        }
+        let cpus: u32 = cpus.iter().map(|byte| byte.count_ones()).sum();
+        let cores = if cpus == 0 { cards.len() as f64 } else { cpus.into() };
         let quotas = cards.iter().filter_map(|card| card.quota);
         (cards.len() as f64 / quotas.fold(cores, f64::min).max(1.0)) as f32
     };

@@ -64,11 +64,15 @@ pub(super) const YIELD: f32 = 1.5;
 /// A slice in shared memory takes this share of the second-level cache, within the range below.
 pub(super) const SLICES_IN_L2: u64 = 8;
 pub(super) const SHARED_MEMORY_SLICE: (u64, u64) = (32 << 10, 128 << 10);
-/// A host rank's slice on a network: enough to hide a system call, and still within the caches.
-pub(super) const NETWORK_SLICE: u64 = 256 << 10;
+/// A host rank's slice on a network: enough to hide its last, short packet and the wait for it.
+pub(super) const NETWORK_SLICE: u64 = 512 << 10;
 /// The share of a slice's time on the wire that delays a pipeline of host ranks at each hop. It is
 /// fitted to shaped links, which pass a short burst at once.
 pub(super) const QUEUED_FILL: f32 = 0.25;
+/// The share of a host rank's waits for hops that pass while a slow wire drains. Fitted likewise.
+pub(super) const HIDDEN_WAIT: f32 = 0.9;
+/// What a CollNet that is a server takes in before its first result is on its way.
+pub(super) const SERVER_FILL: f32 = (64 << 10) as f32;
 /// No pipeline is cut finer than this.
 pub(super) const LEAST_PIPELINED_SLICE: u64 = 4 << 10;
 /// The share of a ring's bandwidth that is left between ranks that are not its neighbours, where

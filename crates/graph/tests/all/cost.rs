@@ -33,7 +33,7 @@ fn two_host_ranks_go_from_one_shot_to_two_and_from_flags_to_whole_slices() {
         way(Machine { l2_bytes: 512 << 10, ..shared }, LARGE),
         (TwoShot, Simple, 1, 64 << 10)
     );
-    assert_eq!(way(tcp, 8), (OneShot, Simple, 1, 256 << 10));
+    assert_eq!(way(tcp, 8), (OneShot, Simple, 1, 512 << 10));
 }
 
 #[test]

@@ -29,7 +29,7 @@ pub fn records(bytes: &[u8]) {
         announcement.id(SECRET);
     }
     if let [size, rest @ ..] = bytes {
-        drop(roster::read(rest, (*size).into()));
+        drop(roster::read(rest, (*size).into(), |_| true));
     }
 }
 

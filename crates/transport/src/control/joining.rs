@@ -154,6 +154,14 @@ impl Joining {
 
     /// All who came, in the order of the ranks that they gave. It is handed out once.
     pub fn poll(&self) -> Result<Option<Vec<Member>>> {
+        Ok(self.poll_for(|_| true)?.map(|all| all.into_iter().map(|(_, member)| member).collect()))
+    }
+
+    /// As [`Self::poll`], but only those whose card `is_wanted`, each with the rank that it gave.
+    pub fn poll_for(
+        &self,
+        is_wanted: impl Fn(&[u8]) -> bool,
+    ) -> Result<Option<Vec<(Rank, Member)>>> {
         let mut way = lock(&self.way);
         if let Way::Find(search) = &*way {
             let Some(id) = search.poll()? else { return Ok(None) };
@@ -171,7 +179,7 @@ impl Joining {
         };
         drop(contents);
         *way = Way::Nothing;
-        roster::read(&outcome?, self.size).map(Some)
+        roster::read(&outcome?, self.size, is_wanted).map(Some)
     }
 
     /// Sleeps until there is a roster, but no longer than `limit`, and not if polling has work to do.

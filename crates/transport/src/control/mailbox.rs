@@ -10,6 +10,7 @@ use super::wire::{Frame, Member, Message, Tag};
 use crate::process::Descriptor;
 use crate::{Error, Result};
 use ferrule_base::{ErrorKind, Rank};
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::sync::{Arc, mpsc};
 
 /// An open mailbox, closed when this is dropped.
@@ -64,7 +65,15 @@ pub struct Mailbox {
 
 impl Mailbox {
     pub(super) fn new(seat: Arc<Seat>, rank: Rank, members: Arc<[Member]>) -> Self {
-        seat.submit(Command::Enrol(seat.number, rank.0, members.clone()));
+        let Seat { node, job, number, .. } = *seat;
+        node.leave(job, Command::Enrol(number, rank.0, members.clone()));
+        // The members matter only to a failure and to the folder, so the thread may sleep on.
+        // This pairs with the control thread's fence: it sees the command, or we see the failure.
+        fence(SeqCst);
+        let needs_folder = |member: &Member| node.endpoint.needs_folder(&member.endpoint);
+        if seat.inbox.failure().is_some() || members.iter().any(needs_folder) {
+            node.wake();
+        }
         Self { seat, rank, members }
     }
 

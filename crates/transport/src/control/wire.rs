@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub(super) const MAGIC: [u8; 8] = *b"Ferrule\0";
 /// Raised whenever anything that ranks exchange changes: frames, cards, FIFOs or schedules.
-pub(super) const VERSION: u16 = 2;
+pub(super) const VERSION: u16 = 3;
 
 /// A process's random name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -63,6 +63,11 @@ mod shared {
     }
 }
 
+/// Serde would read bytes one by one.
+fn all_at_once<'a, D: serde::Deserializer<'a>>(from: D) -> Result<Vec<u8>, D::Error> {
+    <&[u8]>::deserialize(from).map(Vec::from)
+}
+
 /// The mailbox number of the desk at which the ranks of a unique id check in.
 pub(super) const DESK: u64 = 0;
 
@@ -76,6 +81,9 @@ pub(super) struct Address {
 /// A rank, as the other ranks know it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Member {
+    /// What the layers above want all ranks to know.
+    #[serde(deserialize_with = "all_at_once")]
+    pub card: Vec<u8>,
     #[serde(with = "shared")]
     pub(super) endpoint: Arc<Endpoint>,
     pub(super) mailbox: u64,
@@ -87,8 +95,6 @@ pub struct Member {
     pub host_name: String,
     /// The process's id, for messages.
     pub pid: u32,
-    /// What the layers above want all ranks to know.
-    pub card: Vec<u8>,
 }
 
 impl Member {

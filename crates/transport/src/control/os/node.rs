@@ -24,6 +24,7 @@ pub(in crate::control) struct Node {
     pub endpoint: Arc<Endpoint>,
     /// The host, where `NCCL_HOSTID` does not name it.
     host: u64,
+    host_name: String,
     commands: Sender<(Job, Command)>,
     shared: Arc<Shared>,
     last_mailbox: AtomicU64,
@@ -76,7 +77,8 @@ impl Node {
         process::spawn("ferrule-control", move || reactor.run(&received))?;
         info!(Bootstrap, "Bootstrap: listening on {endpoint}");
         let (last_mailbox, generation) = (AtomicU64::new(0), Generation::current());
-        Ok(Self { endpoint, host, commands, shared, last_mailbox, generation })
+        let host_name = log::host_name();
+        Ok(Self { endpoint, host, host_name, commands, shared, last_mailbox, generation })
     }
 
     /// A rank of this process, with no mailbox yet.
@@ -86,7 +88,7 @@ impl Node {
             mailbox: 0,
             turn: 0,
             host: settings.host_id.as_ref().map_or(self.host, |id| stable_hash(id.as_bytes())),
-            host_name: settings.host_id.clone().unwrap_or_else(log::host_name),
+            host_name: settings.host_id.as_ref().unwrap_or(&self.host_name).clone(),
             pid: std::process::id(),
             card,
         }
@@ -102,7 +104,19 @@ impl Node {
     }
 
     pub(in crate::control) fn submit(&self, job: Job, command: Command) {
-        if self.is_ours() && self.commands.send((job, command)).is_ok() {
+        self.leave(job, command);
+        self.wake();
+    }
+
+    /// Leaves a command for whenever the control thread next wakes, before all else that it does.
+    pub(in crate::control) fn leave(&self, job: Job, command: Command) {
+        if self.is_ours() {
+            let _ = self.commands.send((job, command));
+        }
+    }
+
+    pub(in crate::control) fn wake(&self) {
+        if self.is_ours() {
             self.shared.ring();
         }
     }

@@ -15,7 +15,7 @@ use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::io::{Errno, Result, retry_on_intr};
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -139,7 +139,9 @@ impl Reactor {
             if due.is_some_and(|due| due <= now) {
                 self.plane.tick(now);
             }
-            self.act();
+            // A command that was left without a ring may bear on a failure that has just come.
+            fence(Ordering::SeqCst);
+            self.obey(commands);
             self.mind_the_doors(now);
             let has_output = |socket: SocketId| {
                 self.sockets.get(&socket.0).is_some_and(|s| s.stream.has_output())

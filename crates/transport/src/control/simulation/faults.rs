@@ -84,7 +84,7 @@ impl Game {
                 Some(Err(error)) => failed(network, seats, error),
                 Some(Ok(bytes)) => {
                     let seat = seats.last().unwrap();
-                    *members = roster::read(&bytes, size).unwrap().into();
+                    *members = roster::read_all(&bytes, size).unwrap().into();
                     seat.submit(network, Command::Enrol(seat.number, rank, members.clone()));
                     if self.splits && seats.len() == 1 {
                         Stage::Joined

@@ -31,7 +31,7 @@ fn finish(network: &mut Network, seats: &[Seat]) -> (u128, Vec<Member>) {
     assert!(
         seats.iter().all(|seat| std::sync::Arc::ptr_eq(&seat.outcome().unwrap().unwrap(), &roster))
     );
-    let members = roster::read(&roster, seats.len() as u32).unwrap();
+    let members = roster::read_all(&roster, seats.len() as u32).unwrap();
     assert!(members.iter().map(|member| member.pid).eq(0..seats.len() as u32));
     ((end - start).as_nanos() / HOP.as_nanos(), members)
 }
@@ -120,7 +120,7 @@ fn every_rank_knows_who_has_not_come_and_the_root_keeps_few_sockets_meanwhile() 
     assert_eq!(network.processes[0].sockets.len(), FAN_OUT);
     attend(&mut network, &late, &|_| desk.clone());
 
-    let members = roster::read(&seats[0].outcome().unwrap().unwrap(), size).unwrap();
+    let members = roster::read_all(&seats[0].outcome().unwrap().unwrap(), size).unwrap();
     let prompt = Vec::from_iter((0..size).filter(|rank| !matches!(rank, 17 | 290)));
     let seats = attend(&mut network, &prompt, &|rank| Invitation::reunion(&members, rank, &[], 1));
     // The late rank 17 has children, who know only of it.
