@@ -50,6 +50,14 @@ pub(super) fn serve() -> Result<()> {
     Ok(())
 }
 
+/// The seconds since `start`. An answer wakes the launcher, which must not take a core from ranks
+/// that are still being timed; and a barrier would take more, since it connects them.
+fn stop_and_stand_back(start: Instant) -> f64 {
+    let seconds = start.elapsed().as_secs_f64();
+    std::thread::sleep(Duration::from_millis(30));
+    seconds
+}
+
 fn answer(socket: &UnixStream, result: Result<impl Serialize>) {
     // Without a launcher to hear it, the next read ends us.
     let _ = wire::send(socket, &Answer::Ok(result.unwrap_or_else(|error| fail(socket, error))));
@@ -138,7 +146,7 @@ impl Worker {
         let id = id.try_into().map_err(|_| anyhow!("the unique id is cut short"))?;
         let start = Instant::now();
         let world = Communicator::with_config(&UniqueId::from_bytes(&id)?, rank, size, &config)?;
-        let (seconds, handle) = (start.elapsed().as_secs_f64(), world.as_raw());
+        let (seconds, handle) = (stop_and_stand_back(start), world.as_raw());
         let raw::Hardware { host, network_megabits, ring_bandwidth, .. } = handle.hardware()?;
         let joined = Joined { seconds, host, network_megabits, ring_bandwidth };
         Ok((Self { rank, size, handle, world, _half: None, gpu, input, output, barrier }, joined))
@@ -187,7 +195,7 @@ impl Worker {
     fn split(&mut self) -> Result<f64> {
         let start = Instant::now();
         self._half = self.world.split(Some(self.rank % 2), 0)?;
-        Ok(start.elapsed().as_secs_f64())
+        Ok(stop_and_stand_back(start))
     }
 
     fn measure(&self, trial: &Trial) -> Result<Measurement> {
