@@ -95,6 +95,8 @@ fn ring(single: Load, collective: Collective, n: f32, hosts: f32) -> Load {
         sliced,
         slices: hops,
         moved: hops * sliced,
+        // A rank that shares its host has at most one of its two neighbours outside it.
+        far_share: if hosts < n { single.far_share / 2.0 } else { single.far_share },
         crossing: single.crossing * hops * sliced,
         ..single
     }

@@ -5,7 +5,7 @@
 //! ```
 //!
 //! Where host ranks have other slices to work on while a wire drains, only the longer of the two
-//! counts.
+//! counts, and most of their waiting for hops passes in that time too.
 
 use super::load::Load;
 use super::tuning::*;
@@ -127,14 +127,18 @@ impl<'a> Plan<'a> {
         let slice_bytes = self.slice_bytes(sliced);
         let rounds = (sliced / slice_bytes as f32).ceil().max(1.0);
         let (handling, (own, wire)) = (self.handling(rounds), self.moving(bytes as f32));
+        let waiting = self.waiting(rounds, sliced / rounds);
+        let is_host = self.machine.kind == RankKind::Host;
+        let overlaps = is_host && (self.load.pipelined || channels > 1);
+        let busy = if overlaps { (handling + own).max(wire) } else { handling + own.max(wire) };
+        let draining = if is_host { (wire - handling - own).max(0.0) } else { 0.0 };
         let microseconds = self.tuning.call
             + self.tuning.channel * (channels - 1) as f32
             + self.serving()
-            + self.waiting(rounds, sliced / rounds)
-            + match self.machine.kind {
-                RankKind::Host if self.load.pipelined || channels > 1 => (handling + own).max(wire),
-                _ => handling + own.max(wire),
-            };
+            + self.server_filling(bytes as f32)
+            + waiting
+            + busy
+            - HIDDEN_WAIT * waiting.min(draining);
         Choice { algorithm, protocol, channels, slice_bytes, microseconds }
     }
 
@@ -170,12 +174,19 @@ impl<'a> Plan<'a> {
         (self.load.hops - 1.0).max(0.0) * stage
     }
 
-    /// What a CollNet that is a server takes for the hosts' slices, and for waking up.
+    fn is_served(&self) -> bool {
+        self.method.algorithm.is_collnet() && self.machine.collnet.is_some_and(|net| net.is_server)
+    }
+
+    /// What a CollNet that is a server takes, on each channel, for the hosts' slices and to wake up.
     fn serving(&self) -> f32 {
-        let net = self.machine.collnet.filter(|_| self.method.algorithm.is_collnet());
-        let messages =
-            if net.is_some_and(|net| net.is_server) { self.machine.hosts + 1 } else { 0 };
+        let messages = if self.is_served() { self.channels * (self.machine.hosts + 1) } else { 0 };
         messages as f32 * self.far.slice
+    }
+
+    /// A server answers whole pieces, so the first bytes cross the wire twice, one way at a time.
+    fn server_filling(&self, bytes: f32) -> f32 {
+        if self.is_served() { bytes.min(SERVER_FILL) * self.far.link_byte } else { 0.0 }
     }
 
     fn waiting(&self, rounds: f32, slice: f32) -> f32 {

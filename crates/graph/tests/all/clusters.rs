@@ -5,7 +5,7 @@ use Algorithm::*;
 use Collective::*;
 use ferrule_base::step::{Operand, Place, Schedule};
 use ferrule_base::{Algorithm, Channel, Collective, DataType, OpKind, Rank, Signature};
-use ferrule_graph::{CollNet, CostModel, FaultKind, Layout, Link, Machine, check};
+use ferrule_graph::{Choice, CollNet, CostModel, FaultKind, Layout, Link, Machine, check};
 
 /// The chunks that `host` sends to other hosts, or to a CollNet, in a round.
 fn leaving(layout: &Layout, all: &[Schedule], host: u32) -> u32 {
@@ -113,13 +113,51 @@ fn a_large_call_of_host_ranks_uses_every_port() {
     }
 }
 
+/// The machine of `cargo xtask cluster`.
+fn gigabit_cluster() -> Machine {
+    let between = Link { bandwidth: 0.119, ..Link::ETHERNET };
+    Machine { between, ranks_per_core: 4.0, ..Machine::host(8, 4) }
+}
+
+fn sum(machine: Machine, bytes: u64) -> Choice {
+    let call = Signature::new(AllReduce, bytes, Rank(0), Some((DataType::Float32, OpKind::Sum)));
+    CostModel::new(machine).choose(&call)
+}
+
 #[test]
 fn a_gigabit_cluster_goes_from_the_tree_to_the_ring_of_hosts() {
-    let between = Link { bandwidth: 0.119, ..Link::ETHERNET };
-    let model = CostModel::new(Machine { between, ranks_per_core: 4.0, ..Machine::host(8, 4) });
-    let choose = |bytes| model.choose(&Signature::new(AllReduce, bytes, Rank(0), None));
-    let chosen = [8, 4 << 10, 12 << 10, 32 << 10, 16 << 20].map(|bytes| choose(bytes).algorithm);
+    let choose = |bytes| sum(gigabit_cluster(), bytes);
+    let chosen = [8, 4 << 10, 32 << 10, 48 << 10, 16 << 20].map(|bytes| choose(bytes).algorithm);
     assert_eq!(chosen, [Tree, Tree, Tree, Hierarchical, Hierarchical]);
     let bound = (16 << 20) as f32 * 1.5 / 119.0;
     assert!((1.0..1.05).contains(&(choose(16 << 20).microseconds / bound)));
+}
+
+#[test]
+fn aggregators_are_chosen_once_their_pipeline_fills_and_switches_sooner() {
+    let is_chosen = |is_server, bytes| {
+        let operators = [u8::MAX; _];
+        let net = CollNet {
+            channels: 2,
+            period: 1,
+            bandwidth: 0.119,
+            operators,
+            is_server,
+            slot_bytes: 1 << 18,
+        };
+        sum(Machine { collnet: Some(net), ..gigabit_cluster() }, bytes).algorithm.is_collnet()
+    };
+    let sizes = [16 << 10, 64 << 10, 256 << 10];
+    assert_eq!(sizes.map(|bytes| is_chosen(true, bytes)), [false, false, true]);
+    assert_eq!(sizes.map(|bytes| is_chosen(false, bytes)), [true; 3]);
+}
+
+#[test]
+fn a_ring_of_ranks_pays_the_network_only_for_its_hops_between_hosts() {
+    let time = |algorithm: Algorithm| {
+        let mut machine = gigabit_cluster();
+        machine.allowed.algorithms.fill(1 << algorithm as u8);
+        sum(machine, 8).microseconds
+    };
+    assert!((1.0..1.75).contains(&(time(Ring) / time(Hierarchical))));
 }
