@@ -86,6 +86,32 @@ fn a_c_plugin_of_each_version_reduces_what_it_can_and_the_rest_falls_back() {
 }
 
 #[test]
+fn each_type_and_operator_that_falls_back_is_named_in_one_warning() {
+    // The log is the process's, so the ranks get a process of their own.
+    if std::env::var_os("COLLNET_TEST_CHILD").is_some() {
+        let plugin = CPlugin::new("warning", 12);
+        let config = |rank| on_its_host(rank, "CollNet", &plugin.0);
+        ranks(SIZE, config, |world| {
+            for count in [1, 2] {
+                world.all_reduce_in_place(&mut vec![1.5_f32; count], Op::Sum).unwrap();
+                world.all_reduce_in_place(&mut vec![1_i32; count], Op::Max).unwrap();
+                world.all_reduce_in_place(&mut vec![1_i32; count], Op::Sum).unwrap();
+            }
+        });
+        return;
+    }
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    child.args(["--exact", std::thread::current().name().unwrap()]).env("COLLNET_TEST_CHILD", "1");
+    let output = child.env_remove("NCCL_DEBUG").output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    let warnings = log.lines().filter_map(|line| Some(line.split_once("WARN CollNet ")?.1));
+    let expected = ["sum on float32", "max on int32"].map(|what| {
+        format!("was asked for, but the network cannot do {what}; using other algorithms")
+    });
+    assert!(output.status.success() && warnings.eq(&expected), "{output:?}");
+}
+
+#[test]
 fn if_one_host_cannot_join_all_go_without() {
     let plugin = CPlugin::new("refusing", 10);
     plugin.counter(c"refuses").store(1, SeqCst);

@@ -1,7 +1,8 @@
 //! Two simulated DGX H100s, or parts of them, whose NICs reach into their GPUs.
 
 use crate::harness::{CHECKER, counted, folder, passes_with};
-use ferrule_topo::Machine;
+use ferrule_topo::{BusId, Cpu, CpuModel, Gpu, Machine, NvPeer, Pci, PcieLink, Port};
+use std::collections::BTreeSet;
 use std::process::Command;
 
 /// Slots large enough for GPUDirect to be worth it.
@@ -52,6 +53,27 @@ fn a_gpu_far_from_the_nic_sends_through_the_one_next_to_it() {
     // One end of each lane is then in host memory.
     let text = passes_on(&machine, "--ranks 4 NCCL_PXN_DISABLE=1 transfers");
     assert!(!text.contains(")/GDRDMA") && moved(&text, "write").0 > 0, "{text}");
+}
+
+#[test]
+fn a_ring_leaves_a_host_by_another_nic_unless_nics_may_not_cross() {
+    // Each CPU has a GPU and a NIC, so coming back to the same NIC means crossing between CPUs.
+    let machine = (0..2).fold(Machine::default(), |machine, side: u8| {
+        let (link, at) = (PcieLink::new(4, 16), |bus| BusId::new(0, 16 * side + bus, 0, 0));
+        let gpu = Gpu::new(side.into(), 80).with_nvlinks(NvPeer::Switch, 12);
+        let port = Port::new(side.into(), format!("mlx5_{side}"), 180_000).with_gdr();
+        let switch = Pci::switch(at(1), link).with(Pci::gpu(at(2), link, gpu));
+        let switch = switch.with(Pci::nic(at(3), link, port));
+        machine.with(Cpu::new(side.into(), CpuModel::intel(85)).with(switch))
+    });
+    let nics_of_the_first_ring = |setting: &str| {
+        let line = format!("--ranks 4 NCCL_PXN_DISABLE=1 {setting} all-reduce");
+        let text = passes_on(&machine, &line);
+        let ring = text.lines().filter(|line| line.contains("INFO Channel 00 :"));
+        let nics = ring.filter_map(|line| line.split_once("via NET/Sim/")?.1.chars().next());
+        BTreeSet::from_iter(nics).len()
+    };
+    assert_eq!(["", "NCCL_CROSS_NIC=0"].map(nics_of_the_first_ring), [2, 1]);
 }
 
 #[test]
