@@ -1,6 +1,6 @@
-/* Times a small all-reduce between two processes on two builds of the library, which take turns.
+/* Times an all-reduce between two processes on two builds of the library, which take turns.
  *
- *   overhead LIBRARY LIBRARY BYTES TURNS
+ *   overhead LIBRARY LIBRARY BYTES TURNS CALLS
  *
  * Prints a line for each turn: the nanoseconds that a call took on each library. Each turn makes
  * new communicators, since where their memory happens to lie matters as much as the difference. */
@@ -18,7 +18,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { CALLS = 10000, MOST_COUNT = 8192 };
+enum { MOST_COUNT = 4 << 20 };
 
 #define MUST(condition) \
   ((condition) ? (void)0 : (fprintf(stderr, "overhead: %s is false\n", #condition), exit(1)))
@@ -44,28 +44,29 @@ static void pin(int number) {
   MUST(!sched_setaffinity(0, sizeof cores, &cores));
 }
 
-static double turn(void* library, int rank, size_t count) {
+static double turn(void* library, int rank, size_t count, int calls) {
   static float input[MOST_COUNT], output[MOST_COUNT];
   ncclComm_t comm;
   if (rank == 0) MUST(!FIND(library, ncclGetUniqueId)(&shared->id));
   pthread_barrier_wait(&shared->barrier);
   MUST(!FIND(library, ncclCommInitRank)(&comm, 2, shared->id, rank));
   __typeof__(&ncclAllReduce) all_reduce = FIND(library, ncclAllReduce);
-  input[count - 1] = rank + 1, output[count - 1] = 0;
+  for (size_t i = 0; i < count; i++) input[i] = rank + 1, output[i] = 0;
   double start = 0;
-  for (int call = -CALLS / 4; call < CALLS; call++) {
+  for (int call = -calls / 4 - 2; call < calls; call++) {
     if (call == 0) start = nanoseconds();
     MUST(!all_reduce(input, output, count, ncclFloat, ncclSum, comm, NULL));
   }
-  double time = (nanoseconds() - start) / CALLS;
+  double time = (nanoseconds() - start) / calls;
   MUST(output[count - 1] == 3 && !FIND(library, ncclCommDestroy)(comm));
   return time;
 }
 
 int main(int argc, char** argv) {
-  MUST(argc == 5);
+  MUST(argc == 6);
   const size_t count = atol(argv[3]) / sizeof(float);
-  MUST(0 < count && count <= MOST_COUNT);
+  const int calls = atoi(argv[5]);
+  MUST(0 < count && count <= MOST_COUNT && calls > 0);
   shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   pthread_barrierattr_t between_processes;
   pthread_barrierattr_init(&between_processes);
@@ -82,7 +83,8 @@ int main(int argc, char** argv) {
   MUST(FIND(libraries[0], ncclAllReduce) != FIND(libraries[1], ncclAllReduce));
   for (int number = 0; number < atoi(argv[4]); number++) {
     double times[2];
-    for (int i = number; i < number + 2; i++) times[i % 2] = turn(libraries[i % 2], rank, count);
+    for (int i = number; i < number + 2; i++)
+      times[i % 2] = turn(libraries[i % 2], rank, count, calls);
     if (rank == 0) printf("%f %f\n", times[0], times[1]);
   }
   int status = 0;

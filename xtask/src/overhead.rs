@@ -1,9 +1,8 @@
-//! `cargo xtask overhead`: what the always-on checks add to a small all-reduce.
-//!
-//! It builds the library again without them: no fingerprint compared, no call recorded, no bytes
-//! counted, and no look for an abort or failure. `c/overhead.c` has the two builds take turns.
+//! `cargo xtask overhead`: what the always-on checks, or being ready to fail over, add to an
+//! all-reduce. It builds the library again without that, and `c/overhead.c` has the two take turns.
 
-use crate::shell::{self, cargo};
+use crate::release::Release;
+use crate::{dist, shell};
 use anyhow::{Context, Result};
 use std::fs;
 use std::path::PathBuf;
@@ -12,7 +11,9 @@ use std::process::Command;
 #[derive(clap::Args)]
 #[command(after_help = "Example: cargo xtask overhead --turns 1000")]
 pub(crate) struct Args {
-    /// Turns that each build gets at each size, of 10,000 calls
+    #[arg(long, value_enum, default_value_t = Part::Checks)]
+    of: Part,
+    /// Turns that each build gets at each size
     #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u32).range(8..))]
     turns: u32,
     /// Time the builds that an earlier run made
@@ -20,24 +21,51 @@ pub(crate) struct Args {
     no_build: bool,
 }
 
+/// What is taken out.
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Part {
+    /// Comparing fingerprints, recording calls, counting bytes, and looking for an abort or failure
+    Checks,
+    /// Numbering and acknowledging slices, over loopback TCP
+    Failover,
+}
+
+impl Part {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Checks => "checks",
+            Self::Failover => "failover",
+        }
+    }
+
+    /// Each size, and the calls in one turn at it.
+    fn trials(self) -> &'static [(u32, u32)] {
+        match self {
+            Self::Checks => &[(8, 10_000), (1 << 10, 10_000)],
+            Self::Failover => {
+                &[(8, 400), (64 << 10, 100), (128 << 10, 60), (1 << 20, 12), (16 << 20, 1)]
+            }
+        }
+    }
+
+    /// The builds with it and without it.
+    fn libraries(self) -> [PathBuf; 2] {
+        [place("with.so"), place(&format!("without-{}.so", self.name()))]
+    }
+}
+
 fn place(name: &str) -> PathBuf {
     shell::target_dir().join("overhead").join(name)
 }
 
-fn build() -> Result<()> {
+fn build(part: Part) -> Result<()> {
     fs::create_dir_all(place(""))?;
+    let [with, without] = part.libraries();
+    let switch = format!("FERRULE_MEASURE_WITHOUT_{}", part.name().to_uppercase());
     // The real one last, so that it is what stays in cargo's folder.
-    for (name, features) in [("without.so", "ferrule-ccl/measure-without-checks"), ("with.so", "")]
-    {
-        shell::run(cargo().args([
-            "build",
-            "--release",
-            "--package",
-            "ferrule-capi",
-            "--features",
-            features,
-        ]))?;
-        fs::copy(shell::target_dir().join("release/libnccl.so"), place(name))?;
+    for (library, switch) in [(without, Some((switch, "1"))), (with, None)] {
+        shell::run(dist::cargo(&Release::default())?.arg("--lib").envs(switch))?;
+        fs::copy(shell::target_dir().join("release/libnccl.so"), library)?;
     }
     let mut cc = Command::new("cc");
     cc.current_dir(shell::root()).args([
@@ -52,17 +80,20 @@ fn build() -> Result<()> {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     if !args.no_build {
-        build()?;
+        build(args.of)?;
     }
     println!(
-        "{:>6} {:>10} {:>10} {:>9}  95% interval",
-        "bytes", "with ns", "without ns", "added ns"
+        "{:>8} {:>11} {:>11} {:>9} {:>7}  95% interval of the ns",
+        "bytes", "with ns", "without ns", "added ns", "added %"
     );
-    for bytes in [8, 1024] {
+    for &(bytes, calls) in args.of.trials() {
         let mut timer = Command::new(place("overhead"));
-        timer.args([place("with.so"), place("without.so")]);
-        timer.args([bytes, args.turns].map(|number| number.to_string()));
+        timer.args(args.of.libraries());
+        timer.args([bytes, args.turns, calls].map(|number| number.to_string()));
         timer.env("FERRULE_DEVICE", "host").env("NCCL_SOCKET_IFNAME", "lo");
+        if let Part::Failover = args.of {
+            timer.env("NCCL_SHM_DISABLE", "1").env("NCCL_NET", "Socket");
+        }
         let mut columns = [const { Vec::<f64>::new() }; 3];
         for line in shell::output(&mut timer)?.lines() {
             let (with, without) = line.split_once(' ').context("a turn has two times")?;
@@ -77,7 +108,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
         let (middle, reach) = (args.turns as usize / 2, (args.turns as usize).isqrt());
         let [with, without, added] = columns.each_ref().map(|column| column[middle]);
         let (low, high) = (columns[2][middle - reach], columns[2][middle + reach]);
-        println!("{bytes:6} {with:10.1} {without:10.1} {added:9.1}  {low:.1} to {high:.1}");
+        let share = 100.0 * added / without;
+        println!(
+            "{bytes:8} {with:11.1} {without:11.1} {added:9.1} {share:7.1}  {low:.1} to {high:.1}"
+        );
     }
     Ok(())
 }

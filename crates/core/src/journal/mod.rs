@@ -28,7 +28,7 @@ use std::time::Duration;
 use trace::Tracks;
 
 /// False only in the build that measures what the checks cost.
-pub(crate) const CHECKS: bool = !cfg!(feature = "measure-without-checks");
+pub(crate) const CHECKS: bool = option_env!("FERRULE_MEASURE_WITHOUT_CHECKS").is_none();
 
 /// A connection's name.
 pub(crate) type Place = (Channel, Rank);

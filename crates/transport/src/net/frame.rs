@@ -43,6 +43,11 @@ impl Mark {
         Self(2 * slices + u64::from(is_announced))
     }
 
+    /// The whole slices.
+    pub(super) fn slices(self) -> u64 {
+        self.0 / 2
+    }
+
     /// A number that grows with every message, one that only acknowledges too.
     pub(super) fn progress(self, acknowledged: u64) -> u64 {
         self.0 + acknowledged

@@ -1,5 +1,6 @@
 //! The receiving half of a network link.
 
+use super::RESUMES;
 use super::frame::{COPIED, HEADER_BYTES, Header, LENT, Mark, NO_SLICE, frame_bytes};
 use super::pool::Pool;
 use crate::{SLOTS, Slice};
@@ -202,7 +203,8 @@ impl Incoming {
             let waiting = self.arrived.len() as u64;
             let data = data + offset + HEADER_BYTES;
             offset += frame_bytes(if header.kind == COPIED { header.bytes as usize } else { 0 });
-            if header.number != self.released + waiting || waiting > SLOTS || offset > len {
+            let is_in_turn = header.number == self.released + waiting && waiting <= SLOTS;
+            if RESUMES && !is_in_turn || offset > len {
                 return None;
             }
             self.hear(header.acknowledged);

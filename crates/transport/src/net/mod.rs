@@ -24,6 +24,9 @@ use ferrule_net::{Buffer, Region};
 use session::Session;
 use std::time::{Duration, Instant};
 
+/// False only in the build that measures what numbers and acknowledgements cost.
+const RESUMES: bool = option_env!("FERRULE_MEASURE_WITHOUT_FAILOVER").is_none();
+
 /// Below this a copy is cheaper than a second message and the wait for its acknowledgement.
 const LEAST_LOAN: usize = 128 << 10;
 
@@ -113,7 +116,7 @@ impl NetLink {
     pub(crate) fn flush(&mut self) -> Result<bool> {
         self.with(|session| {
             let Session { outgoing, incoming, .. } = session;
-            if incoming.owes_acknowledgement() {
+            if RESUMES && incoming.owes_acknowledgement() {
                 let is_awaited = incoming.owes_loan();
                 outgoing.make_room(0, incoming.acknowledged())?;
                 outgoing.acknowledge(incoming.acknowledge(), is_awaited);
@@ -139,6 +142,10 @@ impl Drop for NetLink {
 }
 
 fn is_acknowledged(session: &mut Session, slices: u64) -> Result<bool> {
+    if !RESUMES && session.is_healthy() {
+        session.incoming.hear(session.outgoing.delivered());
+        return Ok(session.incoming.acknowledged() >= slices);
+    }
     receive_until(session, |session| session.incoming.acknowledged() >= slices)
 }
 
@@ -175,7 +182,12 @@ fn is_sent_despite_trouble(session: &mut Session) -> Result<bool> {
     let was_met = session.has_worked() || session.may_receive();
     match lost {
         None => Ok(outgoing.is_delivered() && incoming.acknowledged() == outgoing.sent()),
-        Some(_) if was_met && outgoing.has_delivered_slices(incoming.acknowledged()) => Ok(true),
+        // A peer that has gone needs no acknowledgement, and gives none.
+        Some(_)
+            if was_met && outgoing.delivered().max(incoming.acknowledged()) == outgoing.sent() =>
+        {
+            Ok(true)
+        }
         Some(why) => Err(why.clone()),
     }
 }

@@ -99,10 +99,9 @@ impl Outgoing {
         self.done >= self.awaited
     }
 
-    /// Whether it is done with all slices. A peer that has gone needs no acknowledgement.
-    pub(super) fn has_delivered_slices(&self, acknowledged: u64) -> bool {
-        let last_done = self.done.checked_sub(1).map(|last| self.messages[last].mark);
-        acknowledged == self.sent || last_done == Some(Mark::new(self.sent, false))
+    /// The slices that it is done with, where that is more than have been acknowledged.
+    pub(super) fn delivered(&self) -> u64 {
+        self.done.checked_sub(1).map_or(0, |last| self.messages[last].mark.slices())
     }
 
     /// Makes room for a frame that carries `bytes`, reusing what is `acknowledged`.
