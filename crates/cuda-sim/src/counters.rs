@@ -13,7 +13,8 @@ struct Traffic {
 
 #[derive(Default)]
 pub(crate) struct Counters {
-    pub kernels: u64,
+    /// By name.
+    pub kernels: BTreeMap<String, u64>,
     /// One for each warp that runs one, spinning included.
     pub instructions: u64,
     /// Strong loads that saw nothing new.
@@ -47,7 +48,7 @@ impl Counters {
 
     pub(crate) fn all(&self) -> Vec<(String, u64)> {
         let totals = [
-            ("kernels", self.kernels),
+            ("kernels", self.kernels.values().sum()),
             ("instructions", self.instructions),
             ("spins", self.spins),
             ("releases", self.releases),
@@ -63,6 +64,7 @@ impl Counters {
         for ((port, gpu, verb), &bytes) in &self.dma {
             all.push((format!("nic{port}.gpu{gpu}.{verb}.bytes"), bytes));
         }
+        all.extend(self.kernels.iter().map(|(name, &count)| (format!("kernels.{name}"), count)));
         all.extend(self.calls.iter().map(|(name, &count)| (format!("calls.{name}"), count)));
         all
     }

@@ -33,6 +33,27 @@ impl Capture {
         self.id
     }
 
+    /// Makes `follower`'s next work depend on just what `leader`'s does, which must come after all
+    /// that `follower` has had. An event would leave the old edges too, and the driver replays a
+    /// plain chain of kernels faster than a graph with branches.
+    pub fn follow(&self, follower: StreamHandle, leader: StreamHandle) -> Result<()> {
+        let (mut status, mut nodes, mut count) = (0, ptr::null(), 0);
+        let (id, graph) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the pointers are to locals or null, and the nodes last until `leader` is next used.
+        self.context.call(|api| unsafe {
+            api.cuStreamGetCaptureInfo_v2(
+                leader.0,
+                &mut status,
+                id,
+                graph,
+                &mut nodes,
+                &mut count,
+            )?;
+            let flags = sys::CU_STREAM_SET_CAPTURE_DEPENDENCIES;
+            api.cuStreamUpdateCaptureDependencies(follower.0, nodes, count, flags)
+        })
+    }
+
     /// Holds a clone of `token` until the graph, and every executable made from it, is gone. The
     /// clone is dropped on a thread that must not call CUDA, hence a token and not a resource.
     pub fn keep(&self, token: &Arc<()>) -> Result<()> {
@@ -67,13 +88,16 @@ impl Graph {
     /// Ends the capture that this thread began on `stream`.
     pub fn end(stream: &Stream) -> Result<Self> {
         let (mut graph, mut executable) = (0, 0);
-        // SAFETY: the pointers are to locals, and an executable outlives its graph.
-        stream.context.call(|api| unsafe {
-            api.cuStreamEndCapture(stream.handle().0, &mut graph)?;
+        let (context, handle) = (stream.context, stream.handle().0);
+        // SAFETY: the pointer is to a local.
+        context.call(|api| unsafe { api.cuStreamEndCapture(handle, &mut graph) })?;
+        // Relaxed, since another thread may still be capturing.
+        // SAFETY: the pointer is to a local, and an executable outlives its graph.
+        context.relaxed(|api| unsafe {
             api.cuGraphInstantiateWithFlags(&mut executable, graph, 0)
                 .and(api.cuGraphDestroy(graph))
         })?;
-        Ok(Self { context: stream.context, executable })
+        Ok(Self { context, executable })
     }
 
     /// Queues a replay.

@@ -43,6 +43,7 @@ pub(crate) const CU_MEMHOSTREGISTER_PORTABLE: u32 = 1;
 pub(crate) const CU_MEMHOSTREGISTER_DEVICEMAP: u32 = 2;
 pub(crate) const CU_STREAM_CAPTURE_MODE_GLOBAL: i32 = 0;
 pub(crate) const CU_STREAM_CAPTURE_MODE_RELAXED: i32 = 2;
+pub(crate) const CU_STREAM_SET_CAPTURE_DEPENDENCIES: u32 = 1;
 pub(crate) const CU_STREAM_CAPTURE_STATUS_NONE: i32 = 0;
 pub(crate) const CU_STREAM_NON_BLOCKING: u32 = 1;
 pub(crate) const CU_USER_OBJECT_NO_DESTRUCTOR_SYNC: u32 = 1;
@@ -193,6 +194,7 @@ api! {
     fn cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle);
 
     fn cuThreadExchangeStreamCaptureMode(mode: *mut i32);
+    fn cuStreamUpdateCaptureDependencies(stream: Handle, nodes: *const Handle, count: usize, flags: u32);
     fn cuStreamGetCaptureInfo_v2(
         stream: Handle, status: *mut i32, id: *mut u64, graph: *mut Handle,
         dependencies: *mut *const Handle, count: *mut usize

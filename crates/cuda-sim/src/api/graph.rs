@@ -155,6 +155,7 @@ pub(super) fn instantiate(
     graph: Handle,
     _flags: u64,
 ) -> Result {
+    call.forbid_during_capture()?;
     check_finished(call, graph)?;
     let graph = call.graphs.get(graph)?.clone();
     executable.set(call.executables.insert(Executable { graph, last_launch: None }))

@@ -147,7 +147,7 @@ impl Driver {
         }
         let outcome = match work {
             Work::Kernel(launch) => {
-                self.system.counters.kernels += 1;
+                *self.system.counters.kernels.entry(launch.kernel().name.clone()).or_default() += 1;
                 let grid = Grid { task: id, launch, started_blocks: 0, finished_blocks: 0 };
                 return self.scheduler.grids.push(grid);
             }

@@ -104,7 +104,9 @@ impl Bus<'_> {
             let descending = lanes_of(lanes.reverse_bits()).map(|lane| LANES - 1 - lane);
             match (&mut self.system.weak, access.element) {
                 (Some(weak), bytes) if span.place != Place::Private => {
-                    let dice = access.strong.then(|| weak.random.u64(..));
+                    let is_fresh = access.acquire.is_some();
+                    let dice =
+                        access.strong.then(|| if is_fresh { 0 } else { weak.random.u64(..) });
                     for (lane, index) in descending.flat_map(|l| (0..N).rev().map(move |i| (l, i)))
                     {
                         values[index][lane] =

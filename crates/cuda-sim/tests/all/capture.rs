@@ -25,6 +25,12 @@ fn illegal_calls_during_capture_are_caught() {
         let event = event() as usize;
         std::thread::spawn(move || unsafe { cuEventQuery(event as CUevent) }).join().unwrap()
     });
+    spoils("cuGraphInstantiateWithFlags: illegal during", illegal, |_| {
+        let other = get!(|out| cuStreamCreate(out, 1));
+        cu!(cuStreamBeginCapture_v2(other, CU_STREAM_CAPTURE_MODE_RELAXED));
+        let graph = get!(|out| cuStreamEndCapture(other, out));
+        unsafe { cuGraphInstantiateWithFlags(&mut null_mut(), graph, 0) }
+    });
     spoils("legacy stream is used", CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, |_| unsafe {
         cuEventRecord(event(), null_mut())
     });

@@ -93,7 +93,8 @@ impl Case {
             return;
         }
         let mut command = this_test();
-        if env::var_os("FERRULE_SIM_HARDWARE").is_none() {
+        let is_simulated = env::var_os("FERRULE_SIM_HARDWARE").is_none();
+        if is_simulated {
             for (name, _) in env::vars_os() {
                 let is_setting = |prefix| name.to_string_lossy().starts_with(prefix);
                 if is_setting("FERRULE_SIM_") || is_setting("CUDA_") {
@@ -107,7 +108,7 @@ impl Case {
         let passed = String::from_utf8_lossy(&output.stdout).contains(&format!("{CASE} passed"));
         let ended_well = status.signal() == self.signal && (passed || self.signal.is_some());
         assert!(ended_well, "case {number} ended with {status}:\n{errors}");
-        for report in &self.reports {
+        for report in self.reports.iter().filter(|_| is_simulated) {
             assert!(errors.contains(report), "case {number} did not report {report:?}:\n{errors}");
         }
         assert!(!self.reports.is_empty() || !errors.contains("cuda-sim["), "{errors}");
