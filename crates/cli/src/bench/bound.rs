@@ -38,6 +38,10 @@ pub(super) fn share(session: &mut Session, case: Case, seconds: f64) -> Result<O
         };
         (Limit::Network, hosts.iter().map(time).fold(0.0, f64::max))
     } else if let Some(rings) = session.joined[0].ring_bandwidth {
+        if rings >= ferrule_topo::Path::UNLIMITED {
+            // The ranks share one GPU.
+            return Ok(None);
+        }
         (Limit::GpuLinks, bus_gigabytes / rings)
     } else {
         // Reading its input and writing its output is as much work as copying half of the two.

@@ -93,6 +93,16 @@ fn ranks_may_share_a_gpu() {
 }
 
 #[test]
+fn rings_bound_ranks_only_where_they_cross_a_link() {
+    let bounds = |gpus| {
+        let mut command = on_gpus("bench -g 2 -b 1K -e 1K -n 1 -w 0 --json");
+        run(command.env("FERRULE_SIM_GPUS", gpus)).json()["bounds"].clone()
+    };
+    assert_eq!(bounds("2")[0]["limit"], "gpu_links");
+    assert_eq!(bounds("1"), serde_json::json!([]));
+}
+
+#[test]
 fn a_network_that_flips_a_bit_fails_the_run() {
     let plugin = folder("damaging").join("libnccl-net-damaging.so");
     let mut cc = Command::new(std::env::var("CC").unwrap_or("cc".into()));

@@ -14,8 +14,7 @@ use crate::{BusId, CpuModel, Gpu, Machine, Port};
 use rules::Ruled;
 use search::Tree;
 
-/// GB/s of a link that never limits anything.
-const UNLIMITED: f64 = 5000.0;
+const UNLIMITED: f64 = Path::UNLIMITED;
 
 /// A device's index in [`Topology::devices`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

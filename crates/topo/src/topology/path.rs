@@ -83,7 +83,7 @@ impl fmt::Display for PathKind {
 pub struct Path {
     /// Its worst step.
     pub kind: PathKind,
-    /// GB/s of its narrowest link; 5000 from a device to itself, 0 where there is no path.
+    /// GB/s of its narrowest link: [`Self::UNLIMITED`] if it has none, 0 where there is no path.
     pub bandwidth: f64,
     /// Microseconds, summed over its links.
     pub latency: f64,
@@ -94,6 +94,9 @@ pub struct Path {
 }
 
 impl Path {
+    /// The bandwidth of a way that crosses no real link, such as that from a device to itself.
+    pub const UNLIMITED: f64 = 5000.0;
+
     pub(super) fn new(
         topology: &Topology,
         kind: PathKind,
