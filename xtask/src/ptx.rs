@@ -164,16 +164,17 @@ impl Nvrtc {
         type Compile = unsafe extern "C" fn(Program, c_int, *const Text) -> c_int;
         type Destroy = unsafe extern "C" fn(*mut Program) -> c_int;
 
-        let source = CString::new(fs::read(sources.join("walk.cu"))?)?;
+        let source = CString::new(fs::read(sources.join("kernels.cu"))?)?;
         let options = [
             format!("--gpu-architecture=sm_{target}"),
             format!("--include-path={}", sources.display()),
             "--std=c++17".into(),
+            "--device-as-default-execution-space".into(),
             "--ptxas-options=-v".into(),
         ];
         let options = options.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
         let options: Vec<Text> = options.iter().map(|option| option.as_ptr()).collect();
-        let (mut program, name, none) = (ptr::null_mut(), c"walk.cu".as_ptr(), ptr::null());
+        let (mut program, name, none) = (ptr::null_mut(), c"kernels.cu".as_ptr(), ptr::null());
         // SAFETY: the types are those of `nvrtc.h`, and the strings outlive the calls.
         unsafe {
             let create = self.function::<Create>(c"nvrtcCreateProgram")?;

@@ -34,7 +34,7 @@ pub struct Channel(pub u32);
 
 impl Channel {
     /// The most channels that a collective may use.
-    pub const LIMIT: u32 = 32;
+    pub const LIMIT: u32 = 64;
     /// The channel of sends and receives. Ranks may order those differently against collectives,
     /// so the two never share a FIFO.
     pub const POINT_TO_POINT: Self = Self(Self::LIMIT);

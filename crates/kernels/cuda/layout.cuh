@@ -14,7 +14,8 @@ using u64 = unsigned long long;
 constexpr u32 MAX_THREADS = 384;
 constexpr u32 MAX_OPERANDS = 128;
 constexpr u32 MAX_QUEUES = 128;
-constexpr u32 MAX_BLOCKS = 64;
+constexpr u32 MAX_BLOCKS = 80;
+constexpr u32 EXPRESS_RANKS = 8;
 constexpr u32 INLINE_WORDS = 503;
 constexpr u32 HEADER_AREA = 256;
 constexpr u32 SEQUENCE_SHIFT = 36;
@@ -22,11 +23,13 @@ constexpr u32 NO_PRE = 255;
 constexpr u32 REACH_CONTEXT = 255;
 constexpr u32 REACH_NIC = 254;
 constexpr u32 LEAST_DIRECT = 8192;
+constexpr u64 RECEIVES = ~0ull;
 
 enum Place : u8 { INPUT, OUTPUT, SCRATCH, PEER };
 enum Protocol : u8 { LL, LL128, SIMPLE };
 enum Operator : u8 { SUM, PROD, MAX, MIN };
 enum Scaling : u8 { UNSCALED, PRE, PRE_INDIRECT, POST };
+enum Mark : u8 { SINK = 1, LENDS = 2, SCALED = 4, COPIES_INPUT = 8 };
 enum Type : u8 { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, E4M3, E5M2 };
 
 struct Geometry {
@@ -46,49 +49,49 @@ struct Task {
   Scaling scaling;
   Protocol protocol;
   bool lends;
+  u8 channels, later_channels, express;
 };
 
-struct Link {
-  u64 fifo, credit, counter;
-  u64 position, lent;
-  u64 shift[2];
+struct alignas(16) Link {
+  u64 fifo, credit;
+  u64 position, credited;
+  u64 counter;
   u32 peer;
   u8 slots, protocols, drains, reach;
+  u64 shift[2];
+  u64 lent, place;
 };
 
-struct Lane {
-  u64 round;
-  u32 step, repetition;
-  u32 first_step, end_step;
+struct alignas(16) Lane {
+  u64 offset;
+  u32 step, number;
+  u32 first_step, end_step, piece, padding;
 };
 
-struct Step {
-  u32 first_operand, first_block, span, repeat;
-  u8 sources, sinks, pre, post, lends;
-  Place lent;
-  u8 padding[2];
+struct alignas(16) Step {
+  u32 operands, blocks, numbers, span;
+  u32 inverse;
+  u8 count, sources, width, fan;
+  u8 pre, post, padding[6];
 };
 
-struct Operand {
+struct alignas(8) Operand {
   u32 index;
-  Place place;
+  Place place, buffer;
+  u8 copy, marks;
 };
 
-struct Program {
+struct alignas(16) Program {
   u64 status, calls, scratch, salt;
   u32 slot_bytes, ll_slot_bytes;
   u32 links, lanes;
-  u32 lanes_at, steps_at, operands_at, order_at;
 
   template <class T>
-  INLINE T* table(u32 word) {
-    return reinterpret_cast<T*>(reinterpret_cast<u64*>(this) + word);
+  INLINE T& at(u32 offset) {
+    return *reinterpret_cast<T*>(reinterpret_cast<u8*>(this) + offset);
   }
-  INLINE Link& link(u32 index) { return table<Link>(sizeof(Program) / 8)[index]; }
-  INLINE Lane& lane(u32 index) { return table<Lane>(lanes_at)[index]; }
-  INLINE const Step& step(u32 index) { return table<Step>(steps_at)[index]; }
-  INLINE const Operand& operand(u32 index) { return table<Operand>(operands_at)[index]; }
-  INLINE u32 block(u32 index) { return table<u32>(order_at)[index]; }
+  INLINE Lane& lane(u32 index) { return at<Lane>(sizeof(Program) + index * sizeof(Lane)); }
+  INLINE Link& link(u32 index) { return reinterpret_cast<Link*>(&lane(lanes))[index]; }
 };
 
 constexpr u32 WAIT_SLOTS = 13;
@@ -123,25 +126,26 @@ struct Proof {
 INLINE void describe_layout() {
   IS(MAX_THREADS) IS(MAX_OPERANDS) IS(MAX_QUEUES) IS(MAX_BLOCKS) IS(HEADER_AREA) IS(NO_PRE)
   IS(SEQUENCE_SHIFT) IS(PEER) IS(LL) IS(SIMPLE) IS(MAX) IS(POST) IS(F16) IS(BF16) IS(E5M2)
-  IS(REACH_CONTEXT) IS(REACH_NIC) IS(LEAST_DIRECT)
+  IS(REACH_CONTEXT) IS(REACH_NIC) IS(LEAST_DIRECT) IS(SINK) IS(LENDS) IS(SCALED) IS(COPIES_INPUT)
   SIZE(Geometry) AT(Geometry, block) AT(Geometry, total) AT(Geometry, input_stride)
   AT(Geometry, output_stride) AT(Geometry, start) AT(Geometry, end) AT(Geometry, chunk)
   AT(Geometry, rounds)
   SIZE(Task) AT(Task, geometry) AT(Task, input) AT(Task, output) AT(Task, bytes) AT(Task, call)
   AT(Task, scalar) AT(Task, original) AT(Task, cache) AT(Task, program_words) AT(Task, next)
   AT(Task, type) AT(Task, op) AT(Task, scaling) AT(Task, protocol) AT(Task, loans)
-  AT(Task, lends)
+  AT(Task, lends) AT(Task, channels) AT(Task, later_channels)
+  AT(Task, express) IS(EXPRESS_RANKS)
   SIZE(Link) AT(Link, fifo) AT(Link, credit) AT(Link, counter) AT(Link, position) AT(Link, lent)
   AT(Link, peer) AT(Link, slots) AT(Link, protocols) AT(Link, drains) AT(Link, reach)
-  AT(Link, shift)
-  SIZE(Lane) AT(Lane, round) AT(Lane, step) AT(Lane, repetition) AT(Lane, first_step)
-  AT(Lane, end_step)
-  SIZE(Step) AT(Step, first_operand) AT(Step, first_block) AT(Step, span) AT(Step, repeat)
-  AT(Step, sources) AT(Step, sinks) AT(Step, pre) AT(Step, post) AT(Step, lends) AT(Step, lent)
-  SIZE(Operand) AT(Operand, index) AT(Operand, place)
+  AT(Link, shift) AT(Link, credited) AT(Link, place)
+  SIZE(Lane) AT(Lane, offset) AT(Lane, step) AT(Lane, number) AT(Lane, first_step)
+  AT(Lane, end_step) AT(Lane, piece)
+  SIZE(Step) AT(Step, operands) AT(Step, blocks) AT(Step, numbers) AT(Step, span) AT(Step, inverse)
+  AT(Step, count) AT(Step, sources) AT(Step, width) AT(Step, fan) AT(Step, pre) AT(Step, post)
+  SIZE(Operand) AT(Operand, index) AT(Operand, place) AT(Operand, buffer) AT(Operand, copy)
+  AT(Operand, marks)
   SIZE(Program) AT(Program, status) AT(Program, calls) AT(Program, scratch) AT(Program, salt)
   AT(Program, slot_bytes) AT(Program, ll_slot_bytes) AT(Program, links) AT(Program, lanes)
-  AT(Program, lanes_at) AT(Program, steps_at) AT(Program, operands_at) AT(Program, order_at)
   SIZE(Report) AT(Report, mismatch) AT(Report, ours) AT(Report, theirs) AT(Report, waits)
   SIZE(Status) AT(Status, abort) AT(Status, reports)
   SIZE(Launch) AT(Launch, spilled) AT(Launch, words)

@@ -4,7 +4,7 @@
 #include "layout.cuh"
 
 // What one thread moves in one access.
-struct Pack {
+struct alignas(16) Pack {
   u64 low, high;
 };
 constexpr u32 PACK = sizeof(Pack);
@@ -19,6 +19,35 @@ INLINE Pack load(u64 address) {
 
 INLINE void store(u64 address, Pack pack) {
   asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(pack.low), "l"(pack.high));
+}
+
+// The first `PACKS` packs of a structure.
+template <class T, u32 PACKS = sizeof(T) / PACK>
+INLINE T load_as(u64 address) {
+  T value = {};
+  for (u32 i = 0; i < PACKS; i++) {
+    const Pack pack = load(address + i * PACK);
+    memcpy(reinterpret_cast<Pack*>(&value) + i, &pack, PACK);
+  }
+  return value;
+}
+
+// As `load`, at `address + SKIP`, if `SKIP` is below `limit`. Predicates, unlike branches, leave
+// a run of loads in flight together.
+template <int SKIP>
+INLINE void load_below(int limit, u64 address, Pack& pack) {
+  asm volatile(
+      "{ .reg .pred p; setp.gt.s32 p, %3, %4; @p ld.global.v2.u64 {%0, %1}, [%2 + %4]; }"
+      : "+l"(pack.low), "+l"(pack.high)
+      : "l"(address), "r"(limit), "n"(SKIP));
+}
+
+template <int SKIP>
+INLINE void store_below(int limit, u64 address, Pack pack) {
+  asm volatile(
+      "{ .reg .pred p; setp.gt.s32 p, %3, %4; @p st.global.v2.u64 [%2 + %4], {%0, %1}; }" ::"l"(
+          pack.low),
+      "l"(pack.high), "l"(address), "r"(limit), "n"(SKIP));
 }
 
 // A plain cast: NVRTC 12.2 never finishes compiling this with `__cvta_global_to_generic`.
@@ -66,6 +95,14 @@ INLINE Pack peek_pack(u64 address) {
   return pack;
 }
 
+INLINE void peek_pack_if(bool wanted, u64 address, Pack& pack) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.volatile.global.v2.u64 {%0, %1}, [%2]; }"
+      : "+l"(pack.low), "+l"(pack.high)
+      : "l"(address), "r"(u32(wanted))
+      : "memory");
+}
+
 INLINE void post_pack(u64 address, Pack pack) {
   asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(pack.low),
                "l"(pack.high)
@@ -92,7 +129,10 @@ INLINE u64 acquire(u64 address) {
 // Orders all that the block did before its last barrier ahead of this thread's next `post`.
 INLINE void release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
-// Polls between two looks at the abort flag, which lies across the bus in host memory.
-constexpr u32 PATIENCE = 64;
-
-INLINE bool aborted(u64 status) { return peek(status + OFFSET(Status, abort)) != 0; }
+// A word that the host wrote before the launch. Racing accesses to one line of host memory are
+// served one at a time, at microseconds each, so what all blocks read must be read plainly.
+INLINE u64 load_word(u64 address) {
+  u64 word;
+  asm volatile("ld.global.u64 %0, [%1];" : "=l"(word) : "l"(address));
+  return word;
+}

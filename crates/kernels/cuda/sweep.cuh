@@ -1,57 +1,70 @@
-// One sweep of a block over one chunk: receive, reduce and send, fused.
+// One sweep of a block over a step's chunks: receive, reduce and send, fused.
 #pragma once
 #include "formats.cuh"
 #include "report.cuh"
 
+// What an end tells about the sweep as a whole.
+enum Trait : u8 {
+  // It is a sink that must be written.
+  NEEDED = 1,
+  // It is not aligned plain memory.
+  AWKWARD = 2,
+  // Threads are to be dealt out in LL128's lines: seven packs, then a flag.
+  LINES = 4,
+  // It ends within a pack.
+  RAGGED = 8,
+};
+
 // A source or a sink, located.
-struct End {
+struct alignas(16) End {
   u64 address;
+  // The length of its chunk.
+  u32 bytes;
+  // A `Protocol`, of which SIMPLE is plain memory; or SKIPPED.
+  u16 wire, traits;
   // What marks this slice's lines, under LL and LL128.
   u64 flag;
-  // A `Protocol`, of which SIMPLE is plain memory; or SKIPPED.
-  u32 wire;
   // The rank that a connection leads to.
   u32 peer;
 };
 // A sink that needs no copy: the peer reads the result where it lies, or it is there already.
 constexpr u32 SKIPPED = 3;
 
-struct Sweep {
-  const End* ends;
-  u32 sources, count;
-  u32 bytes;
+// What to do with the ends. A fan has `width` of them for each of its copies.
+struct alignas(16) Recipe {
+  u8 count, sources, width, fan;
   // The source to scale, or NO_PRE; and whether to divide the result.
-  u32 pre;
+  u8 pre;
   bool post;
   Operator op;
-  u64 scalar;
-  // Whether every end is aligned plain memory.
-  bool plain;
-  // Whether threads are dealt out in LL128's lines: seven packs, then a flag.
-  bool lines;
+  Type type;
+  // No chunk is longer.
+  u32 bytes;
+  u32 inverse;
 };
 
-// That of the step that is being swept.
-__shared__ Position sweeping;
+// The step that is being swept.
+__shared__ End ends[MAX_OPERANDS];
+__shared__ Recipe sweeping;
+__shared__ u64 scalar;
+__shared__ Position position;
 
-// For a thread that has long waited for a flag: its sender may have died after posting the header.
-INLINE bool gives_up(u32 peer) {
-  report_wait(sweeping, peer);
-  return aborted(status);
-}
+// Warps take turns at the parts of a fan's copies, so that all its links are busy at once.
+struct Turn {
+  u32 part;
+  const End* ends;
+
+  INLINE Turn(const Recipe& recipe, u32 number) : part(__umulhi(2 * number, recipe.inverse)) {
+    this->ends = ::ends + (number - part * recipe.fan) * recipe.width;
+  }
+};
 
 // LL spreads a pack over four words, each with 4 bytes of data under the flag.
-INLINE bool receive_ll(u64 address, u32 flag, u32 peer, Pack& pack) {
-  for (u32 polls = 1;; polls++) {
-    Pack a = peek_pack(address), b = peek_pack(address + PACK);
-    pack = {u32(a.low) | a.high << 32, u32(b.low) | b.high << 32};
-    u64 expected = u64(flag) << 32;
-    if (((a.low ^ expected) | (a.high ^ expected) | (b.low ^ expected) | (b.high ^ expected)) >>
-            32 ==
-        0)
-      return true;
-    if (polls % PATIENCE == 0 && gives_up(peer)) return false;
-  }
+INLINE bool unpack_ll(Pack& pack, Pack rest, u32 flag) {
+  u64 mark = u64(flag) << 32;
+  u64 others = (pack.low ^ mark) | (pack.high ^ mark) | (rest.low ^ mark) | (rest.high ^ mark);
+  pack = {u32(pack.low) | pack.high << 32, u32(rest.low) | rest.high << 32};
+  return others >> 32 == 0;
 }
 
 INLINE void send_ll(u64 address, u32 flag, Pack pack) {
@@ -63,15 +76,6 @@ INLINE void send_ll(u64 address, u32 flag, Pack pack) {
 // LL128 counts on a converged warp's 128 bytes crossing NVLink as one, which PTX does not promise.
 constexpr u32 WARP = 0xffffffff;
 INLINE bool carries_flag() { return threadIdx.x % 8 == 7; }
-
-INLINE bool receive_ll128(u64 address, u64 flag, u32 peer, Pack& pack) {
-  for (u32 polls = 1;; polls++) {
-    __syncwarp();
-    pack = peek_pack(address);
-    if (!__any_sync(WARP, carries_flag() && pack.high != flag)) return true;
-    if (polls % PATIENCE == 0 && __any_sync(WARP, gives_up(peer))) return false;
-  }
-}
 
 INLINE void send_ll128(u64 address, u64 flag, Pack pack) {
   pack.high = carries_flag() ? flag : pack.high;
@@ -90,13 +94,13 @@ struct Reduction {
 
   INLINE explicit Reduction(Format format) : format(format) {}
 
-  INLINE void take(const Sweep& sweep, u32 source, const Pack* packs) {
+  INLINE void take(const Recipe& recipe, u32 source, const Pack* packs) {
     Value values[ALL];
     for (u32 p = 0; p < PACKS; p++) format.widen(packs[p], values + p * COUNT);
     if constexpr (SCALES<Format>) {
-      if (source == sweep.pre) {
+      if (source == recipe.pre) {
         for (u32 i = 0; i < ALL; i++)
-          values[i] = format.multiply(values[i], format.from_bits(sweep.scalar));
+          values[i] = format.multiply(values[i], format.from_bits(scalar));
         // Rounded as if it had been sent first, so that a result does not depend on who scales.
         for (u32 p = 0; p < PACKS; p++)
           format.widen(format.narrow(values + p * COUNT), values + p * COUNT);
@@ -104,11 +108,11 @@ struct Reduction {
     }
     if (source == 0)
       for (u32 i = 0; i < ALL; i++) total[i] = values[i];
-    else if (sweep.op == SUM)
+    else if (recipe.op == SUM)
       for (u32 i = 0; i < ALL; i++) total[i] = format.add(total[i], values[i]);
-    else if (sweep.op == PROD)
+    else if (recipe.op == PROD)
       for (u32 i = 0; i < ALL; i++) total[i] = format.multiply(total[i], values[i]);
-    else if (sweep.op == MAX)
+    else if (recipe.op == MAX)
       for (u32 i = 0; i < ALL; i++) total[i] = format.greater(total[i], values[i]);
     else
       for (u32 i = 0; i < ALL; i++) total[i] = format.lesser(total[i], values[i]);
@@ -123,116 +127,207 @@ struct Reduction {
 // With one source and no scaling, bits pass unchanged whatever their type.
 struct Bits {};
 
+INLINE bool is_copy(const Recipe& recipe) {
+  return recipe.sources == 1 && recipe.pre == NO_PRE && !recipe.post;
+}
+
+// Calls `work` with the step's format.
+template <class Work>
+INLINE void in_format(const Recipe& recipe, Work work) {
+  const Type type = recipe.type;
+  const bool unscaled = recipe.pre == NO_PRE && !recipe.post;
+  if (type == F32) return work(Float32{});
+  if (type == BF16 && unscaled && Packed16<true>::suits(recipe.op, recipe.sources))
+    return work(Packed16<true>{});
+  if (type == F16 && unscaled && Packed16<false>::suits(recipe.op, recipe.sources))
+    return work(Packed16<false>{});
+  if (type == BF16) return work(Float16<true>{});
+  if (type == F16) return work(Float16<false>{});
+  if (type == F64) return work(Float64{});
+  if (type <= U8) return work(Integer<u32, 8>(type == I8));
+  if (type <= U32) return work(Integer<u32, 32>(type == I32));
+  if (type <= U64) return work(Integer<u64, 64>(type == I64));
+  work(Float8{{}, type == E4M3});
+}
+
 template <u32 PACKS>
 struct Reduction<Bits, PACKS> {
   Pack total[PACKS] = {};
 
   INLINE explicit Reduction(Bits) {}
-  INLINE void take(const Sweep&, u32, const Pack* packs) {
+  INLINE void take(const Recipe&, u32, const Pack* packs) {
     for (u32 p = 0; p < PACKS; p++) total[p] = packs[p];
   }
   INLINE void divide(u32) {}
   INLINE Pack result(u32 p) const { return total[p]; }
 };
 
-// The hot loop: `tiles` times, each thread takes `PACKS` packs of each source, all in flight
-// together with those of the next source.
+// A warp's packs of a tile are consecutive, so that their offsets are constants.
+constexpr int STRIDE = 32 * PACK;
+
+template <u32 PACKS>
+INLINE void load_tile(int limit, u64 address, Pack* packs) {
+  if constexpr (PACKS > 1) load_tile<PACKS - 1>(limit, address, packs);
+  load_below<(PACKS - 1) * STRIDE>(limit, address, packs[PACKS - 1]);
+}
+
+template <u32 PACKS>
+INLINE void store_tile(int limit, u64 address, const Pack* packs) {
+  if constexpr (PACKS > 1) store_tile<PACKS - 1>(limit, address, packs);
+  store_below<(PACKS - 1) * STRIDE>(limit, address, packs[PACKS - 1]);
+}
+
+// The hot loop, for all whole packs of aligned plain memory. Each thread has eight loads in flight:
+// `PACKS` of each of two sources, or all of a copy's one.
 template <u32 PACKS, class Format>
-INLINE void sweep_tiles(const Sweep& sweep, Format format, u32 tiles) {
-  // A warp's packs are consecutive, so that their offsets are constants.
-  constexpr u32 STRIDE = 32 * PACK, TILE = STRIDE * PACKS;
+INLINE void sweep_tiles(const Recipe& recipe, Format format) {
+  constexpr u32 TILE = STRIDE * PACKS;
+  const u32 turns = (recipe.bytes + TILE - 1) / TILE * recipe.fan;
 #pragma unroll 1
-  for (u32 tile = threadIdx.x / 32; tile < tiles; tile += blockDim.x / 32) {
-    u32 offset = tile * TILE + threadIdx.x % 32 * PACK;
+  for (u32 number = threadIdx.x / 32; number < turns; number += blockDim.x / 32) {
+    const Turn turn(recipe, number);
+    const u32 offset = turn.part * TILE + threadIdx.x % 32 * PACK;
+    const int limit = int(turn.ends[0].bytes / PACK * PACK - offset);
+    if (recipe.width == 2 && turn.ends[1].wire == SKIPPED) continue;
     Reduction<Format, PACKS> reduction(format);
-    Pack now[PACKS], next[PACKS] = {};
-    u64 address = sweep.ends[0].address + offset;
-    for (u32 p = 0; p < PACKS; p++) now[p] = load(address + p * STRIDE);
+    Pack packs[PACKS] = {}, next[PACKS] = {};
 #pragma unroll 1
-    for (u32 source = 0;; source++) {
-      bool last = source + 1 == sweep.sources;
-      if (!last) {
-        address = sweep.ends[source + 1].address + offset;
-        for (u32 p = 0; p < PACKS; p++) next[p] = load(address + p * STRIDE);
+    for (u32 source = 0; source < recipe.sources; source++) {
+      if (source % 2 == 0) {
+        load_tile<PACKS>(limit, turn.ends[source].address + offset, packs);
+        if (PACKS < 8 && source + 1 < recipe.sources)
+          load_tile<PACKS>(limit, turn.ends[source + 1].address + offset, next);
+      } else {
+        for (u32 p = 0; p < PACKS; p++) packs[p] = next[p];
       }
-      reduction.take(sweep, source, now);
-      if (last) break;
-      for (u32 p = 0; p < PACKS; p++) now[p] = next[p];
+      reduction.take(recipe, source, packs);
+      if (PACKS == 8) break;
     }
-    for (u32 p = 0; p < PACKS; p++) now[p] = reduction.result(p);
+    for (u32 p = 0; p < PACKS; p++) packs[p] = reduction.result(p);
 #pragma unroll 1
-    for (u32 sink = sweep.sources; sink < sweep.count; sink++) {
-      if (sweep.ends[sink].wire == SKIPPED) continue;
-      address = sweep.ends[sink].address + offset;
-      for (u32 p = 0; p < PACKS; p++) store(address + p * STRIDE, now[p]);
+    for (u32 sink = recipe.sources; sink < recipe.width; sink++) {
+      const End& end = turn.ends[sink];
+      if (end.wire != SKIPPED) store_tile<PACKS>(limit, end.address + offset, packs);
     }
   }
 }
 
-// Everything else, from pack `first` on: flags among the data, unaligned ends, the last bytes.
-template <class Format>
-INLINE bool sweep_packs(const Sweep& sweep, Format format, u32 first) {
-  u32 packs = (sweep.bytes + PACK - 1) / PACK;
-  // LL128 sends whole warps: 28 packs in 32 places.
-  u32 places = sweep.lines ? (packs + 27) / 28 * 32 : packs;
+// Sources whose packs a thread asks for before it looks at any.
+constexpr u32 AT_ONCE = 4;
+
+// Where one thread's pack lies: its place on LL128's wire, its offset in the chunk, and its length.
+struct Spot {
+  u32 place, offset, bytes;
+};
+
+// Waits for a pack of each of up to `MOST` sources. False if it met an abort.
+template <u32 MOST>
+INLINE bool receive(const End* ends, u32 count, Spot spot, bool lines, Pack* packs) {
 #pragma unroll 1
-  for (u32 place = first + threadIdx.x; place < places; place += blockDim.x) {
-    u32 offset = (sweep.lines ? place - place / 8 : place) * PACK;
-    bool idle = offset >= sweep.bytes || (sweep.lines && carries_flag());
-    u32 bytes = idle ? 0 : min(PACK, sweep.bytes - offset);
-    Reduction<Format, 1> reduction(format);
-    Pack pack = {};
-#pragma unroll 1
-    for (u32 source = 0; source < sweep.sources; source++) {
-      End end = sweep.ends[source];
-      if (end.wire == SIMPLE) pack = load_part(end.address + offset, bytes);
-      else if (end.wire == LL) {
-        if (!receive_ll(end.address + 2 * offset, end.flag, end.peer, pack)) return false;
-      } else if (!receive_ll128(end.address + place * PACK, end.flag, end.peer, pack))
-        return false;
-      reduction.take(sweep, source, &pack);
+  for (u32 polls = 1, since = 0;; polls++) {
+    Pack rest[MOST] = {};
+    for (u32 i = 0; i < MOST && i < count; i++) {
+      const End& end = ends[i];
+      if (end.wire == SIMPLE) {
+        packs[i] = load_part(end.address + spot.offset, spot.bytes);
+      } else if (end.wire == LL) {
+        packs[i] = peek_pack(end.address + 2 * spot.offset);
+        rest[i] = peek_pack(end.address + 2 * spot.offset + PACK);
+      } else {
+        __syncwarp();
+        packs[i] = peek_pack(end.address + spot.place * PACK);
+      }
     }
-    if (sweep.post) reduction.divide(sweep.scalar);
-    pack = reduction.result(0);
+    const End* late = nullptr;
+    for (u32 i = 0; i < MOST && i < count; i++) {
+      const End& end = ends[i];
+      if (end.wire == LL ? !unpack_ll(packs[i], rest[i], end.flag)
+                         : end.wire == LL128 && carries_flag() && packs[i].high != end.flag)
+        late = &end;
+    }
+    if (lines ? !__any_sync(WARP, late != nullptr) : !late) return true;
+    if (polls % PATIENCE != 0) continue;
+    // The sender may have died after posting its header.
+    bool stops = late && gives_up(since, position, late->peer);
+    if (lines ? __any_sync(WARP, stops) : stops) return false;
+  }
+}
+
+// A running result of one pack, in whichever format.
+struct Partial {
+  u32 words[16];
+};
+
+// Adds `count` packs, from source `first` on. After the last source the result is in `packs[0]`.
+template <class Format>
+INLINE void reduce(const Recipe& recipe, Format format, u32 first, u32 count, Partial& partial,
+                   Pack* packs) {
+  Reduction<Format, 1> reduction(format);
+  memcpy(reduction.total, &partial, sizeof reduction.total);
 #pragma unroll 1
-    for (u32 sink = sweep.sources; sink < sweep.count; sink++) {
-      End end = sweep.ends[sink];
-      if (end.wire == SIMPLE) store_part(end.address + offset, bytes, pack);
-      else if (end.wire == LL) send_ll(end.address + 2 * offset, end.flag, pack);
-      else if (end.wire == LL128) send_ll128(end.address + place * PACK, end.flag, pack);
+  for (u32 source = first; source < first + count; source++) {
+    reduction.take(recipe, source, packs);
+    for (u32 i = 1; i < AT_ONCE; i++) packs[i - 1] = packs[i];
+  }
+  memcpy(&partial, reduction.total, sizeof reduction.total);
+  if (recipe.post) reduction.divide(scalar);
+  packs[0] = reduction.result(0);
+}
+
+// A pack to a thread, for flags among the data, unaligned ends and small chunks; or, if the chunks
+// have been `tiled`, for their last bytes alone.
+INLINE bool sweep_packs(const Recipe& recipe, bool lines, bool tiled) {
+  // LL128 sends whole warps: 28 packs in 32 places.
+  const u32 parts = tiled ? 1 : lines ? (recipe.bytes + 447) / 448 : (recipe.bytes + 511) / 512;
+#pragma unroll 1
+  for (u32 number = threadIdx.x / 32; number < parts * recipe.fan; number += blockDim.x / 32) {
+    const Turn turn(recipe, number);
+    const u32 bytes = turn.ends[0].bytes;
+    const u32 place = (tiled ? bytes / PACK : turn.part * 32) + threadIdx.x % 32;
+    const u32 offset = (lines ? place - place / 8 : place) * PACK;
+    if ((lines ? turn.part * 448 : offset) >= bytes) continue;
+    const bool idle = offset >= bytes || (lines && carries_flag());
+    const Spot spot = {place, offset, idle ? 0 : min(PACK, bytes - offset)};
+    Pack packs[AT_ONCE] = {};
+    if (is_copy(recipe)) {
+      if (!receive<1>(turn.ends, 1, spot, lines, packs)) return false;
+    } else {
+      Partial partial = {};
+#pragma unroll 1
+      for (u32 first = 0; first < recipe.sources; first += AT_ONCE) {
+        u32 count = min(AT_ONCE, recipe.sources - first);
+        if (!receive<AT_ONCE>(turn.ends + first, count, spot, lines, packs)) return false;
+        in_format(recipe, [&](auto format) { reduce(recipe, format, first, count, partial, packs); });
+      }
+    }
+#pragma unroll 1
+    for (u32 sink = recipe.sources; sink < recipe.width; sink++) {
+      const End end = turn.ends[sink];
+      if (end.wire == LL) send_ll(end.address + 2 * offset, end.flag, packs[0]);
+      else if (end.wire == SIMPLE) store_part(end.address + offset, spot.bytes, packs[0]);
+      else if (end.wire == LL128) send_ll128(end.address + place * PACK, end.flag, packs[0]);
     }
   }
   return true;
 }
 
-// `PACKS` is 0 for the formats whose sixteen values a pack already fill the registers.
-template <u32 PACKS, class Format>
-INLINE bool sweep_as(const Sweep& sweep, Format format) {
-  u32 done = 0;
-  if constexpr (PACKS > 0) {
-    if (sweep.plain && !sweep.post) {
-      u32 tiles = sweep.bytes / (32 * PACK * PACKS);
-      sweep_tiles<PACKS>(sweep, format, tiles);
-      done = tiles * 32 * PACKS;
-    }
-  }
-  return sweep_packs(sweep, format, done);
-}
-
 // False if this thread met an abort. It has then sent nothing that it did not truly receive.
-INLINE bool sweep_chunk(const Sweep& sweep, Type type) {
-  const bool unscaled = sweep.pre == NO_PRE && !sweep.post;
-  if (sweep.sources == 1 && unscaled) return sweep_as<8>(sweep, Bits{});
-  if (type == F32) return sweep_as<4>(sweep, Float32{});
-  if (type == BF16 && unscaled && Packed16<true>::suits(sweep.op, sweep.sources))
-    return sweep_as<4>(sweep, Packed16<true>{});
-  if (type == F16 && unscaled && Packed16<false>::suits(sweep.op, sweep.sources))
-    return sweep_as<4>(sweep, Packed16<false>{});
-  if (type == BF16) return sweep_as<4>(sweep, Float16<true>{});
-  if (type == F16) return sweep_as<4>(sweep, Float16<false>{});
-  if (type == F64) return sweep_as<4>(sweep, Float64{});
-  if (type <= U8) return sweep_as<0>(sweep, Integer<u32, 8>(type == I8));
-  if (type <= U32) return sweep_as<4>(sweep, Integer<u32, 32>(type == I32));
-  if (type <= U64) return sweep_as<4>(sweep, Integer<u64, 64>(type == I64));
-  return sweep_as<0>(sweep, Float8{{}, type == E4M3});
+INLINE bool sweep() {
+  const Recipe recipe = sweeping;
+  u32 traits = 0;
+#pragma unroll 1
+  for (u32 i = threadIdx.x % 32; i < recipe.count; i += 32) traits |= ends[i].traits;
+  if (!__any_sync(WARP, traits & NEEDED)) return true;
+  const bool lines = __any_sync(WARP, traits & LINES), ragged = __any_sync(WARP, traits & RAGGED);
+  bool tiled = !__any_sync(WARP, traits & AWKWARD) && !recipe.post &&
+               recipe.bytes * recipe.fan > blockDim.x * PACK;
+  if (tiled && is_copy(recipe)) sweep_tiles<8>(recipe, Bits{});
+  else if (tiled) {
+    in_format(recipe, [&](auto format) {
+      // Sixteen values a pack already fill the registers.
+      if constexpr ((decltype(format)::COUNT) < 16) sweep_tiles<4>(recipe, format);
+      else tiled = false;
+    });
+  }
+  return (tiled && !ragged) || sweep_packs(recipe, lines, tiled);
 }

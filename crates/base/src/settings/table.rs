@@ -38,7 +38,7 @@ macro_rules! settings {
 
 const FLAG: &str = "0 or 1";
 const PATH: &str = "a path";
-const CHANNELS: &str = "a positive integer; more than 32 counts as 32";
+const CHANNELS: &str = "a positive integer; more than 64 counts as 64";
 const PATH_LEVEL: &str = "LOC, NVL, NVB, C2C, PIX, PXB, P2C, PXN, PHB, SYS, or a number";
 
 settings! {

@@ -11,7 +11,7 @@ use ferrule_base::Rank;
 use ferrule_base::settings::Settings;
 use ferrule_cuda::{Capture, Context, Event, Function, Module, StreamHandle};
 use ferrule_graph::CostModel;
-use ferrule_kernels::cuda::{MAX_OPERANDS, MAX_THREADS, Status, WALK};
+use ferrule_kernels::cuda::{EXPRESS, MAX_OPERANDS, MAX_THREADS, Status, WALK};
 use ferrule_transport::gpu::{Connections, Fence, Loans, trim};
 use ferrule_transport::process::{Generation, PerProcess, lock};
 use std::mem::ManuallyDrop;
@@ -48,6 +48,7 @@ pub(super) struct Launcher {
     /// The communicator's.
     pub id: u64,
     pub walk: Function,
+    pub express: Function,
     pub most_threads: u32,
     /// For making one stream wait for another.
     pub bridge: Event,
@@ -76,6 +77,7 @@ impl Launcher {
             context: *context,
             id: terms.id,
             walk: module.function(WALK)?,
+            express: module.function(EXPRESS)?,
             most_threads: threads as u32 / 32 * 32,
             bridge: Event::new(context)?,
             last: Event::new(context)?.into(),

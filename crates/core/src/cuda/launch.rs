@@ -13,8 +13,8 @@ use ferrule_kernels::cuda::{Launch, MAX_QUEUES, WorkList};
 use std::cell::RefCell;
 use std::ops::Range;
 
-/// Enough for one to each word of a task, and a warp to spare.
-const LEAST_THREADS: u32 = 64;
+/// Enough to load a small program at one go.
+const LEAST_THREADS: u32 = 128;
 
 /// The most collectives in one kernel, which bounds the search for those that depend on each other.
 const WAVE: usize = 256;
@@ -65,6 +65,7 @@ struct Kernel {
     streams: Range<usize>,
     blocks: u32,
     threads: u32,
+    is_express: bool,
     parameter: Launch,
 }
 
@@ -238,8 +239,8 @@ impl Scratch {
         }
         let blocks = list.finish().ok_or_else(|| {
             Error::usage(format_args!(
-                "a group with sends and receives on so many connections is not supported on GPUs: \
-                 each block takes {MAX_QUEUES}"
+                "a group with so many sends and receives is not supported on GPUs: each block takes \
+                 {MAX_QUEUES} connections, and a kernel about 800,000 calls"
             ))
         })?;
         let Parts { planner, launcher, spills } = &mut *work[seats[0]].0.parts;
@@ -252,6 +253,7 @@ impl Scratch {
             streams: first_stream..streams.len(),
             blocks,
             threads,
+            is_express: list.is_express(threads),
             parameter,
         }));
         Ok(())
@@ -286,13 +288,16 @@ impl Scratch {
             launcher.bridge.record(other)?;
             launcher.bridge.hold(main)?;
         }
+        let function = if kernel.is_express { &launcher.express } else { &launcher.walk };
         // SAFETY: the parameter is the kernel's, and names the caller's buffers and ours.
-        unsafe { launcher.walk.launch(kernel.blocks, kernel.threads, main, &kernel.parameter) }?;
-        if !others.is_empty() {
+        unsafe { function.launch(kernel.blocks, kernel.threads, main, &kernel.parameter) }?;
+        if capture.is_none() && !others.is_empty() {
             launcher.bridge.record(main)?;
             others.iter().try_for_each(|&other| launcher.bridge.hold(other))?;
         }
-        seats.iter().try_for_each(|&place| work[place].0.after_launch(main, capture))
+        seats.iter().try_for_each(|&place| work[place].0.after_launch(main, capture))?;
+        let Some(capture) = capture else { return Ok(()) };
+        Ok(others.iter().try_for_each(|&other| capture.follow(other, main))?)
     }
 }
 

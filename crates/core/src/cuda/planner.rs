@@ -11,10 +11,11 @@ use ferrule_base::step::Schedule;
 use ferrule_base::{Algorithm, Channel, Collective, Fingerprint, Protocol, Rank, Signature, info};
 use ferrule_cuda::Capture;
 use ferrule_graph::{Choice, CostModel, Layout, Machine, geometry};
-use ferrule_kernels::cuda::{Factor, Surroundings, Task, WorkList, assemble};
+use ferrule_kernels::cuda::{Breadth, Factor, Surroundings, Task, WorkList, assemble};
 use ferrule_kernels::host::Scaling;
 use ferrule_transport::gpu::{Connections, Sizes};
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// Kinds of call whose tasks are kept. A program with ever-changing sizes starts afresh at this many.
@@ -40,24 +41,26 @@ enum Role {
     Copy,
 }
 
-struct Program {
+/// The programs of one role on a run of channels.
+struct Programs {
     /// The schedule without its tables: all that cutting a call into chunks needs.
     outline: Schedule,
-    /// A task with only the program's fields set.
+    /// A task with only the programs' fields set.
     task: Task,
-    /// The most operands of a step.
-    width: u32,
-    meter: Meter,
+    breadth: Breadth,
+    /// For each channel.
+    meters: Vec<Meter>,
 }
 
 /// A task that lacks only its call's buffers and scalar, and where it runs.
 struct Part {
     task: Task,
-    block: u32,
-    queue: u32,
+    /// A stripe's block and queue.
+    queue: Option<(u32, u32)>,
+    channels: u32,
     threads: u32,
     method: Method,
-    load: Load,
+    loads: Vec<Load>,
 }
 
 pub(super) struct Planner {
@@ -65,7 +68,7 @@ pub(super) struct Planner {
     pub connections: Connections,
     pub logbook: Logbook,
     status: u64,
-    programs: HashMap<(Role, u32), Program>,
+    programs: HashMap<(Role, Range<u32>), Programs>,
     /// The count of calls and the scratch of each collective channel that has been used.
     channels: HashMap<u32, (u64, u64)>,
     /// By signature, and for sends and receives by role.
@@ -114,7 +117,7 @@ impl Planner {
         let Machine { ranks, deterministic, .. } = *self.plan.model.machine();
         let loans = self.connections.loans.clone();
         let (parts, logbook) = self.parts_of(call)?;
-        logbook.record(call, parts[0].method, parts.iter().map(|part| &part.load));
+        logbook.record(call, parts[0].method, parts.iter().flat_map(|part| &part.loads));
         let (bits, factor) = match call.scalar {
             Scalar::Bits(bits) => (bits, Factor::Given),
             Scalar::At(address) => (0, Factor::At(address as u64)),
@@ -130,14 +133,17 @@ impl Planner {
             _ => Ok(0),
         };
         let rows = [row(call.input)?, row(call.output)?];
-        for &Part { mut task, block, queue, .. } in parts {
+        for &Part { mut task, queue, channels, .. } in parts {
             task.input += call.input.address as u64;
             task.output += call.output.address as u64;
             (task.lends, task.loans) = (task.lends && lends, rows);
             if let Some((data, op)) = call.signature.reduction {
                 task.set_reduction(data, op, scale(data, op, bits, ranks), factor);
             }
-            list.push(seat, block, queue, task);
+            match queue {
+                Some((block, queue)) => list.push_stripe(seat, block, queue, task),
+                None => list.push_collective(seat, channels, task),
+            }
         }
         Ok(parts.iter().map(|part| part.threads).max().unwrap_or(0))
     }
@@ -153,7 +159,7 @@ impl Planner {
         info!(Tuning, "{signature}: {algorithm}, {protocol}, {channels} channels");
         collnet::explain(call, &self.plan.model, self.plan.rank);
         let role = Role::Collective(signature.collective, algorithm, signature.root);
-        (0..channels).map(|channel| self.part(&signature, role, &choice, channel)).collect()
+        Ok(vec![self.part(&signature, role, &choice, 0..channels)?])
     }
 
     /// A send or a receive is cut into stripes, each with a connection and so a queue of its own.
@@ -179,13 +185,14 @@ impl Planner {
         let mut parts = Vec::new();
         for (stripe, start) in (0..).zip((0..signature.bytes).step_by(share as usize)) {
             let own = Signature { bytes: share.min(signature.bytes - start), ..*signature };
-            let mut part = self.part(&own, role, choice, sizes.stripe(stripe))?;
+            let channel = sizes.stripe(stripe);
+            let mut part = self.part(&own, role, choice, channel..channel + 1)?;
             part.task.fingerprint = Fingerprint::new(signature, 0);
             (part.task.input, part.task.output) = (start, start);
             // Lending makes a send wait for its receive, which one that fits its FIFO need not.
             part.task.lends &= own.bytes > slot;
-            part.queue = lane * sizes.stripes + stripe;
-            part.block = sizes.channels + (lane + stripe * 2) % sizes.transfer_blocks;
+            let block = sizes.first_transfer_block + (lane + stripe * 2) % sizes.transfer_blocks;
+            part.queue = Some((block, lane * sizes.stripes + stripe));
             parts.push(part);
         }
         Ok(parts)
@@ -196,24 +203,69 @@ impl Planner {
         signature: &Signature,
         role: Role,
         choice: &Choice,
-        channel: u32,
+        channels: Range<u32>,
     ) -> Result<Part> {
-        if !self.programs.contains_key(&(role, channel)) {
-            let program = self.program(role, channel)?;
-            self.programs.insert((role, channel), program);
+        let key = (role, channels.clone());
+        if !self.programs.contains_key(&key) {
+            let programs = self.programs(role, channels.clone())?;
+            self.programs.insert(key.clone(), programs);
         }
-        let Program { ref outline, mut task, width, ref meter } = self.programs[&(role, channel)];
-        task.geometry = geometry(signature, outline, choice, Channel(channel));
+        let Programs { ref outline, mut task, breadth, ref meters } = self.programs[&key];
+        let cut = |channel| geometry(signature, outline, choice, Channel(channel));
+        task.geometry = cut(channels.start);
         task.fingerprint = Method::from(choice).stamp(Fingerprint::new(signature, 0));
         task.lends = choice.protocol == Protocol::Simple;
         task.set_protocol(choice.protocol);
+        let (rank, ranks) = (self.plan.rank, self.plan.layout.ranks());
+        if matches!(role, Role::Collective(Collective::AllReduce, Algorithm::OneShot, _))
+            && (0..ranks).map(Rank).all(|peer| peer == rank || self.connections.is_neighbour(peer))
+        {
+            task.set_one_shot(rank, ranks);
+        }
         // A thread for each 16 bytes of a chunk, with LL128's eighth to spare; one for each operand.
-        let threads = (task.geometry.chunk / 14) as u32;
-        let (method, load) = (choice.into(), meter.load(&task.geometry));
-        Ok(Part { task, block: channel, queue: 0, threads: threads.max(width), method, load })
+        let threads = (task.geometry.chunk.div_ceil(14) as u32).next_multiple_of(32) * breadth.fan;
+        let loads = channels.clone().zip(meters).map(|(channel, meter)| meter.load(&cut(channel)));
+        Ok(Part {
+            task,
+            queue: None,
+            channels: channels.len() as u32,
+            threads: threads.saturating_add(breadth.operands),
+            method: choice.into(),
+            loads: loads.collect(),
+        })
     }
 
-    fn program(&mut self, role: Role, channel: u32) -> Result<Program> {
+    /// Assembles a program for each channel, and lays them out at equal distances.
+    fn programs(&mut self, role: Role, channels: Range<u32>) -> Result<Programs> {
+        let (mut all, mut meters, mut breadth) = (Vec::new(), Vec::new(), Breadth::default());
+        let mut outline = Schedule::default();
+        for channel in channels {
+            let (schedule, words) = self.program(role, channel)?;
+            let is_collective = matches!(role, Role::Collective(..));
+            let counted = if is_collective { Channel(channel) } else { Channel::POINT_TO_POINT };
+            meters.push(self.logbook.meter(&schedule, counted));
+            breadth.cover(&schedule);
+            (outline.blocks, outline.max_span) = (schedule.blocks, schedule.max_span);
+            all.push(words);
+        }
+        // In whole cache lines, since each block writes its own.
+        let stride = all.iter().map(Vec::len).max().unwrap_or(0).next_multiple_of(16);
+        let bytes = all.len() * stride * size_of::<u64>();
+        let original = self.connections.host_pool.take(bytes)?;
+        for (number, words) in all.iter().enumerate() {
+            // SAFETY: the piece is new and aligned, and has `stride` words for each program.
+            unsafe {
+                let place = original.pointer().cast::<u64>().add(number * stride);
+                words.as_ptr().copy_to_nonoverlapping(place.as_ptr(), words.len());
+            }
+        }
+        let mut task = Task::default();
+        (task.original, task.cache) = (original.address(), self.zeros(bytes)?);
+        task.program_words = stride as u32;
+        Ok(Programs { outline, task, breadth, meters })
+    }
+
+    fn program(&mut self, role: Role, channel: u32) -> Result<(Schedule, Vec<u64>)> {
         let Plan { rank, ref layout, sizes, salt, .. } = self.plan;
         let mut schedule = match role {
             Role::Collective(collective, algorithm, root) => {
@@ -248,26 +300,7 @@ impl Planner {
             false => self.connections.link(peer, channel, direction),
         };
         let words = assemble(&schedule, &surroundings, connect)?;
-
-        let original = self.connections.host_pool.take(size_of_val(&words[..]))?;
-        // SAFETY: the piece is new, aligned and as long as the words.
-        unsafe {
-            words.as_ptr().copy_to_nonoverlapping(original.pointer().cast().as_ptr(), words.len())
-        };
-        let mut task = Task::default();
-        (task.original, task.cache) = (original.address(), self.zeros(size_of_val(&words[..]))?);
-        task.program_words = words.len() as u32;
-        let Schedule { blocks, max_span, ref steps, .. } = schedule;
-        let width = steps.iter().map(|step| step.sources + step.sinks).max().unwrap_or(0);
-        let is_collective = matches!(role, Role::Collective(..));
-        let counted = if is_collective { Channel(channel) } else { Channel::POINT_TO_POINT };
-        let meter = self.logbook.meter(&schedule, counted);
-        Ok(Program {
-            meter,
-            outline: Schedule { blocks, max_span, ..Schedule::default() },
-            task,
-            width,
-        })
+        Ok((schedule, words))
     }
 
     /// Memory for this rank's kernels. A lone rank seldom launches one, and holds no device memory.

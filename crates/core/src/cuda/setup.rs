@@ -7,7 +7,7 @@ use super::planner::Plan;
 use crate::rank::{Survey, Terms};
 use crate::{Error, Result};
 use ferrule_base::settings::Settings;
-use ferrule_base::{Protocol, Rank, info};
+use ferrule_base::{Channel, Protocol, Rank, info};
 use ferrule_graph::{ChannelLimits, CostModel, Machine};
 use ferrule_kernels::cuda::{MAX_OPERANDS, PROVE};
 use ferrule_transport::gpu::{Demand, Meeting, Policy, Sizes, trim};
@@ -123,6 +123,8 @@ fn demand(terms: &Terms, cards: &[Card], machine: &Machine, direct: bool) -> Res
     let filling = (inside.max(between) / CHANNEL_BANDWIDTH) as u32;
     // With more peers, more channels would only cut the same memory into smaller slots.
     let wanted = filling.clamp(4, if local_ranks <= 4 { 32 } else { 16 }).next_power_of_two();
+    // Ranks that are all on one GPU have its memory for a link, which takes all of it to fill.
+    let wanted = if sharing == terms.size && sharing > 1 { Channel::LIMIT } else { wanted };
     let channels =
         wanted.max(machine.ring_period).max(machine.channels.min).min(machine.channels.max);
     Ok(Demand {

@@ -5,15 +5,14 @@ use ferrule_cuda::Capture;
 use ferrule_kernels::cuda::{Launch, WorkList};
 use ferrule_transport::gpu::{HostPool, Piece};
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 struct Room {
     memory: Piece,
     words: usize,
-    /// The words that the blocks set when they are done with the list.
-    receipts: Range<usize>,
+    /// How many words come before the list, for the blocks to set when they are done with it.
+    receipts: usize,
 }
 
 impl Room {
@@ -23,7 +22,7 @@ impl Room {
     }
 
     fn is_read(&self) -> bool {
-        self.words()[self.receipts.clone()].iter().all(|word| word.load(Ordering::Acquire) != 0)
+        self.words()[..self.receipts].iter().all(|word| word.load(Ordering::Acquire) != 0)
     }
 }
 
@@ -50,16 +49,18 @@ impl Spills {
         let released = self.captured.extract_if(.., |(_, token)| Arc::get_mut(token).is_some());
         self.free.extend(released.map(|(room, _)| room));
 
-        let words = list.words().len().next_power_of_two();
+        let words = (list.receipts() + list.words().len()).next_power_of_two();
         let memory = match self.free.iter().position(|room| room.words == words) {
             Some(found) => self.free.swap_remove(found).memory,
             None => pool.take(words * size_of::<u64>())?,
         };
         let room = Room { memory, words, receipts: list.receipts() };
-        for (place, word) in room.words().iter().zip(list.words()) {
+        let all = std::iter::repeat_n(&0, room.receipts).chain(list.words());
+        for (place, word) in room.words().iter().zip(all) {
             place.store(*word, Ordering::Relaxed);
         }
-        let launch = Launch::spilled(room.memory.address());
+        let launch =
+            Launch::spilled(room.memory.address() + (room.receipts * size_of::<u64>()) as u64);
         match capture {
             Some(capture) => {
                 let token = Arc::new(());

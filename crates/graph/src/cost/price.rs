@@ -55,7 +55,7 @@ impl Times {
         let own_rate = match machine.kind {
             RankKind::Host if network => bandwidth.max(Link::TCP.bandwidth),
             RankKind::Host => bandwidth,
-            RankKind::Gpu => GPU_CHANNEL_RATE,
+            RankKind::Gpu => GPU_BLOCK_RATES[method.protocol as usize] / efficiency,
         };
         Self {
             hop: link.latency + hop,

@@ -48,17 +48,17 @@ pub(super) const GPU: Tuning = Tuning {
     memory_rate: 1500.0,
     memory_slice: 0.15,
     network_slice: 0.5,
-    channel: 0.03,
+    channel: 0.06,
     tree_efficiency: 0.8,
     protocols: [
-        ProtocolTuning { hop: 0.0, efficiency: 0.4 },
-        ProtocolTuning { hop: 1.0, efficiency: 0.85 },
-        ProtocolTuning { hop: 2.5, efficiency: 1.0 },
+        ProtocolTuning { hop: 0.8, efficiency: 0.4 },
+        ProtocolTuning { hop: 0.85, efficiency: 0.85 },
+        ProtocolTuning { hop: 1.8, efficiency: 1.0 },
     ],
 };
 
-/// The most that one block of GPU threads moves.
-pub(super) const GPU_CHANNEL_RATE: f32 = 20.0;
+/// The payload that one block of GPU threads moves, for each [`Protocol`] by number.
+pub(super) const GPU_BLOCK_RATES: [f32; Protocol::ALL.len()] = [3.0, 3.5, 15.0];
 /// What a hop waits for each rank that shares the receiver's core, where ranks outnumber cores.
 pub(super) const YIELD: f32 = 1.5;
 /// A slice in shared memory takes this share of the second-level cache, within the range below.

@@ -12,12 +12,14 @@ pub const MAX_OPERANDS: u32 = 128;
 /// The most queues of one block.
 pub const MAX_QUEUES: u32 = 128;
 /// The most blocks that one rank has in a launch.
-pub const MAX_BLOCKS: u32 = 64;
+pub const MAX_BLOCKS: u32 = 80;
 /// The fewest bytes of a slice that are worth a NIC reaching into device memory for.
 pub const LEAST_DIRECT: u32 = 8192;
+pub(super) const EXPRESS_RANKS: u32 = 8;
 pub(super) const INLINE_WORDS: usize = 503;
 pub(super) const HEADER_AREA: u32 = 256;
 pub(super) const NO_PRE: u8 = 255;
+pub(super) const RECEIVES: u64 = u64::MAX;
 
 /// Plain data, a whole number of 64-bit words long.
 ///
@@ -61,11 +63,11 @@ impl Reach {
     }
 }
 
-/// One call's part on one channel.
+/// One collective on all its channels, or one stripe of a send or a receive.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Task {
-    /// Where its chunks lie.
+    /// Where the first channel's chunks lie. Each further channel takes the next range as long.
     pub geometry: Geometry,
     /// The send buffer.
     pub input: u64,
@@ -75,14 +77,14 @@ pub struct Task {
     pub fingerprint: Fingerprint,
     /// A factor's bits or address, or a divisor.
     pub(super) scalar: u64,
-    /// The program, in pinned host memory.
+    /// Each channel's program, one after another, in pinned host memory.
     pub original: u64,
-    /// Zeroed device memory of the program's length, into which its first user copies it.
+    /// Zeroed device memory as long, into which a program's first user copies it.
     pub cache: u64,
     /// For the input and the output, 0 or the address of a row of words, one for each peer: 0, or
     /// one more than what turns an address in the buffer into that peer's address for it.
     pub loans: [u64; 2],
-    /// The program's length in words.
+    /// The words from one program to the next.
     pub program_words: u32,
     /// Where the queue's next task starts in the work list, or 0.
     pub(super) next: u32,
@@ -92,7 +94,12 @@ pub struct Task {
     pub(super) protocol: u8,
     /// Whether peers may read the buffers in place, where they can. Only under Simple.
     pub lends: bool,
-    pub(super) padding: [u8; 3],
+    /// The blocks that run a collective, from the rank's first on; 0 for a stripe.
+    pub(super) channels: u8,
+    /// The most that any later task of the queue has.
+    pub(super) later_channels: u8,
+    /// For [`EXPRESS`](super::EXPRESS), the number of peers above four bits of the rank; else 0.
+    pub(super) express: u8,
 }
 
 /// One direction of a connection, as one of its ends sees it.
@@ -104,14 +111,12 @@ pub struct Link {
     pub fifo: u64,
     /// The count of slices that the receiver is done with. It writes, and the sender reads.
     pub credit: u64,
+    /// The kernel's working copy of `counter`.
+    pub(super) position: u64,
+    /// The credit as the sender last saw it. At the receiving end, [`RECEIVES`].
+    pub(super) credited: u64,
     /// This end's count of slices, which only its own kernels touch.
     pub counter: u64,
-    /// The kernel's working copy of that count.
-    pub(super) position: u64,
-    /// The kernel's: the count just after the last slice whose credit this task must wait for.
-    pub(super) lent: u64,
-    /// The kernel's: this peer's words of the task's loans.
-    pub(super) shift: [u64; 2],
     pub(super) peer: u32,
     /// Slots in the FIFO: 2, 4 or 8.
     pub slots: u8,
@@ -122,48 +127,80 @@ pub struct Link {
     pub drains: u8,
     /// What the receiver can read of the sender's memory.
     pub reach: Reach,
+    /// The kernel's: this peer's words of the task's loans.
+    pub(super) shift: [u64; 2],
+    /// The kernel's: the count just after the last slice whose credit this task must wait for.
+    pub(super) lent: u64,
+    /// The kernel's: the slot, in a NIC's reach, that the pieces of a slice go to; or 0.
+    pub(super) place: u64,
 }
 
-/// A lane with its cursor.
-#[derive(Clone, Copy)]
+/// A lane with its cursor. Steps are named by their offsets in the program.
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Lane {
-    pub(super) round: u64,
+    /// Of the round's chunks in their blocks.
+    pub(super) offset: u64,
+    /// 0 once the lane has ended.
     pub(super) step: u32,
-    pub(super) repetition: u32,
+    /// Of the next piece among all the step's.
+    pub(super) number: u32,
     pub(super) first_step: u32,
     pub(super) end_step: u32,
+    /// Of the next piece in its slice.
+    pub(super) piece: u32,
+    pub(super) padding: u32,
 }
 
-/// A schedule's step, with what the kernel would have to search for worked out.
+/// A schedule's step, or a fan of them, with what the kernel would have to search for worked out.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Step {
-    pub(super) first_operand: u32,
-    pub(super) first_block: u32,
+    /// The offsets in the program of its operands, and of its pieces' blocks.
+    pub(super) operands: u32,
+    pub(super) blocks: u32,
+    /// Pieces in all its repetitions, and in one.
+    pub(super) numbers: u32,
     pub(super) span: u32,
-    pub(super) repeat: u32,
+    /// 2^31 over `fan`, rounded up, to divide by.
+    pub(super) inverse: u32,
+    /// All its operands.
+    pub(super) count: u8,
+    /// One copy's sources, and its sources and sinks together.
     pub(super) sources: u8,
-    pub(super) sinks: u8,
+    pub(super) width: u8,
+    /// The copies of a fan; otherwise 1.
+    pub(super) fan: u8,
     /// The source that the pre-step applies to, or [`NO_PRE`].
     pub(super) pre: u8,
     pub(super) post: u8,
-    pub(super) lends: u8,
-    /// The user's buffer in which the result lies, if `lends`.
-    pub(super) lent: u8,
-    pub(super) padding: [u8; 2],
+    pub(super) padding: [u8; 6],
 }
 
-/// A schedule's operand, in which a peer's index is that of a [`Link`].
+/// A schedule's operand.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Operand {
+    /// A peer's is the offset of its [`Link`] in the program.
     pub(super) index: u32,
     pub(super) place: u8,
-    pub(super) padding: [u8; 3],
+    /// The user's buffer that it is in, or that it would be lent.
+    pub(super) buffer: u8,
+    /// Which copy of a fan it belongs to.
+    pub(super) copy: u8,
+    /// Some of the following.
+    pub(super) marks: u8,
 }
 
-/// The head of a program. Its links follow at once, and the other tables at the words named.
+pub(super) const SINK: u8 = 1;
+/// A peer that may read the result where it lies.
+pub(super) const LENDS: u8 = 2;
+/// An operator's scaling spoils [`LENDS`] or [`COPIES_INPUT`].
+pub(super) const SCALED: u8 = 4;
+/// An output that only takes the input, and so has nothing to do in place.
+pub(super) const COPIES_INPUT: u8 = 8;
+
+/// The head of a program. Its lanes follow at once, then its links, steps, operands and blocks.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(super) struct Program {
@@ -176,10 +213,6 @@ pub(super) struct Program {
     pub(super) ll_slot_bytes: u32,
     pub(super) links: u32,
     pub(super) lanes: u32,
-    pub(super) lanes_at: u32,
-    pub(super) steps_at: u32,
-    pub(super) operands_at: u32,
-    pub(super) order_at: u32,
 }
 
 /// What one block tells the host.

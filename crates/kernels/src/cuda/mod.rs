@@ -1,9 +1,10 @@
 //! The CUDA kernels, as PTX, and the layouts of what they are handed.
 //!
-//! A [`Launch`] gives each block some queues of [`Task`]s. A task is one call's part on one channel,
-//! and names a program: a [`Schedule`](ferrule_base::step::Schedule) bound to its connections by
+//! A [`Launch`] gives each block some queues of [`Task`]s. A task is one rank's part in a call,
+//! and names a program for each channel: a [`Schedule`](ferrule_base::step::Schedule) bound to its connections by
 //! [`assemble`]. The sources are in `cuda/`; `cargo xtask ptx` compiles them.
 
+mod fan;
 mod fifo;
 mod layout;
 mod program;
@@ -11,6 +12,7 @@ mod program;
 mod tests;
 mod work;
 
+pub use fan::Breadth;
 pub use fifo::{FifoShape, Header};
 pub use layout::{
     LEAST_DIRECT, Launch, Link, MAX_BLOCKS, MAX_OPERANDS, MAX_QUEUES, MAX_THREADS, Proof, Reach,
@@ -23,6 +25,9 @@ use std::ffi::CStr;
 
 /// The kernel that takes a [`Launch`].
 pub const WALK: &CStr = c"ferrule_walk";
+/// A quicker one, for a list that is not spilled and has only one task a rank, each of which
+/// [is express](Task::is_express).
+pub const EXPRESS: &CStr = c"ferrule_express";
 /// The kernel that takes a [`Proof`].
 pub const PROVE: &CStr = c"ferrule_prove";
 

@@ -23,10 +23,15 @@ fn the_layouts_are_those_that_the_ptx_was_compiled_with() {
         ("MAX_OPERANDS", MAX_OPERANDS),
         ("MAX_QUEUES", MAX_QUEUES),
         ("MAX_BLOCKS", MAX_BLOCKS),
+        ("EXPRESS_RANKS", EXPRESS_RANKS),
         ("HEADER_AREA", HEADER_AREA),
         ("REACH_CONTEXT", Reach::CONTEXT.0.into()),
         ("REACH_NIC", Reach::NIC.0.into()),
         ("LEAST_DIRECT", LEAST_DIRECT),
+        ("SINK", SINK.into()),
+        ("LENDS", LENDS.into()),
+        ("SCALED", SCALED.into()),
+        ("COPIES_INPUT", COPIES_INPUT.into()),
         ("NO_PRE", NO_PRE.into()),
         ("SEQUENCE_SHIFT", Fingerprint::SEQUENCE_SHIFT),
         ("PEER", Place::Peer as u32),
@@ -44,16 +49,16 @@ fn the_layouts_are_those_that_the_ptx_was_compiled_with() {
         Geometry { block, total, input_stride, output_stride, start, end, chunk, rounds }
         Task {
             geometry, input, output, fingerprint as "bytes", scalar, original, cache, program_words,
-            next, data as "type", op, scaling, protocol, loans, lends
+            next, data as "type", op, scaling, protocol, loans, lends, channels, later_channels, express
         }
-        Link { fifo, credit, counter, position, lent, peer, slots, protocols, drains, reach, shift }
-        Lane { round, step, repetition, first_step, end_step }
-        Step { first_operand, first_block, span, repeat, sources, sinks, pre, post, lends, lent }
-        Operand { index, place }
-        Program {
-            status, calls, scratch, salt, slot_bytes, ll_slot_bytes, links, lanes, lanes_at,
-            steps_at, operands_at, order_at
+        Link {
+            fifo, credit, counter, position, credited, lent, peer, slots, protocols, drains, reach,
+            shift, place
         }
+        Lane { offset, step, number, first_step, end_step, piece }
+        Step { operands, blocks, numbers, span, inverse, count, sources, width, fan, pre, post }
+        Operand { index, place, buffer, copy, marks }
+        Program { status, calls, scratch, salt, slot_bytes, ll_slot_bytes, links, lanes }
         Report { mismatch, ours, theirs, waits }
         Status { abort, reports }
         Launch { spilled, words }
@@ -72,11 +77,11 @@ fn the_layouts_are_those_that_the_ptx_was_compiled_with() {
 #[test]
 fn structures_that_are_sent_as_words_have_no_hidden_padding() {
     assert_eq!(size_of::<Task>(), size_of::<Geometry>() + 9 * 8 + 2 * 4 + 8);
-    assert_eq!(size_of::<Link>(), 7 * 8 + 4 + 4);
-    assert_eq!(size_of::<Lane>(), 8 + 4 * 4);
-    assert_eq!(size_of::<Step>(), 4 * 4 + 8);
+    assert_eq!(size_of::<Link>(), 9 * 8 + 4 + 4);
+    assert_eq!(size_of::<Lane>(), 8 + 6 * 4);
+    assert_eq!(size_of::<Step>(), 5 * 4 + 12);
     assert_eq!(size_of::<Operand>(), 4 + 4);
-    assert_eq!(size_of::<Program>(), 4 * 8 + 8 * 4);
+    assert_eq!(size_of::<Program>(), 4 * 8 + 4 * 4);
 }
 
 #[test]
@@ -87,4 +92,40 @@ fn each_gpu_gets_the_newest_ptx_that_it_can_run() {
     };
     let expected = [None, Some("sm_70"), Some("sm_80"), Some("sm_90"), Some("sm_90")];
     assert_eq!([61, 75, 89, 90, 120].map(target), expected);
+}
+
+#[test]
+fn only_independent_copies_at_the_ends_of_a_lane_become_fans() {
+    use ferrule_base::{Algorithm::*, Channel, Collective::*, Rank};
+    let sizes = |collective, algorithm, ranks: usize| {
+        let layout = ferrule_graph::Layout::new(&vec![0; ranks]);
+        let schedule =
+            ferrule_graph::schedule(&layout, collective, algorithm, Rank(0), Channel(0), Rank(1));
+        let lanes = schedule.lanes.iter().map(|&lane| schedule.steps_of(lane));
+        Vec::from_iter(lanes.flat_map(|steps| fan::groups(&schedule, steps)).map(<[_]>::len))
+    };
+    assert_eq!(sizes(AllReduce, TwoShot, 8), [7, 1, 7]);
+    // In place, all blocks must have left before any arrives.
+    assert_eq!(sizes(AllToAll, OneShot, 8), [8, 7]);
+    assert_eq!(sizes(AllToAll, OneShot, 100), [64, 36, 64, 35]);
+    assert!(sizes(AllReduce, Ring, 8).iter().all(|&size| size == 1));
+}
+
+#[test]
+fn a_lists_length_does_not_grow_with_its_channels() {
+    let mut list = WorkList::default();
+    (0..8).for_each(|rank| list.push_collective(rank, 16, Task::default()));
+    assert_eq!(list.finish(), Some(128));
+    assert_eq!(list.words().len(), 128 + 8 * Task::WORDS);
+    assert!(list.inline().is_some());
+}
+
+#[test]
+fn a_block_with_too_many_queues_is_refused() {
+    let mut list = WorkList::default();
+    (0..MAX_QUEUES).for_each(|queue| list.push_stripe(0, 1, queue, Task::default()));
+    list.push_collective(0, 1, Task::default());
+    assert_eq!(list.finish(), Some(2));
+    list.push_collective(0, 2, Task::default());
+    assert_eq!(list.finish(), None);
 }

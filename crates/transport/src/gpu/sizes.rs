@@ -37,6 +37,8 @@ pub struct Sizes {
     pub stripes: u32,
     /// Blocks that share a group's sends and receives.
     pub transfer_blocks: u32,
+    /// The first of those. They are the last channels' too where the GPU has no others to spare.
+    pub first_transfer_block: u32,
     /// A FIFO between ranks of one host. One to a network has slots of the same size.
     pub fifo: FifoShape,
     /// How many directions of network connections can have their slots in a rank's device memory.
@@ -47,10 +49,10 @@ impl Sizes {
     /// The sizes for `demand`.
     pub fn new(demand: Demand) -> Self {
         let transfer_blocks = (demand.blocks / 3).clamp(1, 16);
-        let channels =
-            demand.channels.min(demand.blocks - transfer_blocks).clamp(1, Channel::LIMIT);
+        let channels = demand.channels.min(demand.blocks).clamp(1, Channel::LIMIT);
+        let first_transfer_block = channels.min(demand.blocks - transfer_blocks);
         let peers = demand.local_ranks - 1;
-        let stripes = (16 / peers.max(1)).clamp(1, 8).min(transfer_blocks).min(channels);
+        let stripes = (32 / peers.max(1)).clamp(1, 8).min(transfer_blocks).min(channels);
 
         // Each channel's scratch counts as one more FIFO.
         let fifos = u64::from(peers) * u64::from(channels + stripes) + u64::from(channels);
@@ -59,14 +61,15 @@ impl Sizes {
         let bytes = demand.buffer_bytes.unwrap_or(BUDGET / (fifos + for_nics) - UNIT);
         let slots = if bytes >= 1 << 20 { 4 } else { 2 };
         let share = bytes / slots;
-        let ll_slot = (share / 16).clamp(UNIT, LARGEST_LL_SLOT) / UNIT * UNIT;
+        let ll_slot = (share / 8).clamp(UNIT, LARGEST_LL_SLOT) / UNIT * UNIT;
         let slot = match demand.buffer_bytes {
             Some(_) => share,
             None => share.saturating_sub(ll_slot).clamp(LEAST_SLOT, LARGEST_SLOT),
         };
         let (slot_bytes, ll_slot_bytes) = ((slot / UNIT * UNIT) as u32, ll_slot as u32);
         let fifo = FifoShape { slots: slots as u32, slot_bytes, ll_slot_bytes };
-        let sizes = Self { channels, stripes, transfer_blocks, fifo, rings: 0 };
+        let sizes =
+            Self { channels, stripes, transfer_blocks, first_transfer_block, fifo, rings: 0 };
 
         // Rings get what is left, up to enough for a ring's and a tree's connections.
         let taken =
@@ -129,7 +132,8 @@ mod tests {
                 let rings = sizes.rings as usize * sizes.ring_bytes();
                 let bytes = inboxes + rings + sizes.channels as usize * sizes.scratch_bytes();
                 assert!(bytes as u64 <= BUDGET + 16 * UNIT, "{sizes:?} takes {bytes}");
-                assert!(sizes.channels + sizes.transfer_blocks <= blocks, "{sizes:?}");
+                let last = sizes.first_transfer_block + sizes.transfer_blocks;
+                assert!(last.max(sizes.channels) <= blocks, "{sizes:?}");
             }
         }
     }
