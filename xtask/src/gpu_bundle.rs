@@ -41,14 +41,14 @@ fn build(release: &Release, scope: &str) -> Result<PathBuf> {
     let sources = shell::root().join("crates/gpu-check/bundle");
     // Built alone it would get other features, and everything would be compiled again.
     shell::run(dist::cargo(release)?.args(["--package", "ferrule-gpu-check"]))?;
-    let checker = release.folder().join("ferrule-gpu-check");
     let mut tests = shell::cargo();
     tests.args(["test", scope, "--test=all"]).args(dist::locked());
     let vectors = shell::test_program(&mut tests, "crates/cuda-sim/tests/all/main.rs")?;
     let mut files = vec![
         (sources.join("run.sh"), "run.sh"),
         (sources.join("ddp.py"), "ddp.py"),
-        (checker, "bin/ferrule-gpu-check"),
+        (release.folder().join("ferrule-gpu-check"), "bin/ferrule-gpu-check"),
+        (release.folder().join("ferrule-gpu-speed"), "bin/ferrule-gpu-speed"),
         (vectors, "bin/driver-vectors"),
         (dist.join("bin/ferrule"), "bin/ferrule"),
         (dist.join("lib/libnccl.so.2"), "lib/libnccl.so.2"),

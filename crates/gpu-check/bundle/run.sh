@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Checks and times Ferrule on this machine's GPU, which 2, 4 and 8 ranks share.
-# Usage: run.sh [OUT_DIR]. Each step's output goes to OUT_DIR; a table is printed last.
+# Usage: run.sh [OUT_DIR [NVIDIA_LIBNCCL]]. Each step's output goes to OUT_DIR; a table is printed last.
 set -u
 
 here=$(cd -- "$(dirname -- "$0")" && pwd)
-out=${1:-gpu-results}
+out=${1:-gpu-results} peer=${2:-}
 mkdir -p -- "$out" || exit 2
 out=$(cd -- "$out" && pwd)
 
@@ -53,19 +53,30 @@ step() {
     row "$name" "$verdict" "$((SECONDS - start)) s"
 }
 
-step driver-vectors 40 env FERRULE_SIM_HARDWARE=1 "$here/bin/driver-vectors" --test-threads=1 opcodes:: threads:: driver::
+step driver-vectors 40 env FERRULE_SIM_HARDWARE=1 "$here/bin/driver-vectors" --test-threads=8 opcodes:: threads:: driver:: capture::
 
 # One thread's ranks share a launch, so these need nothing of how the GPU schedules kernels.
-step one-thread-2 60 "$check" --ranks 2 --bytes $medium all-reduce types methods transfers streams graphs memory
+step one-thread-2 60 "$check" --ranks 2 --bytes $medium all-reduce express types methods transfers uneven-groups streams graphs memory
 step one-thread-4 30 "$check" --ranks 4 --bytes $medium all-reduce transfers graphs
 [[ $simulated ]] || step methods-4 40 "$check" --ranks 4 --bytes $medium methods types
-step one-thread-8 40 "$check" --ranks 8 --bytes $medium all-reduce transfers
+step one-thread-8 40 "$check" --ranks 8 --bytes $medium all-reduce express transfers
 step faults 30 "$check" --ranks 2 --bytes $small abort mismatch absence
+speed=("$here/bin/ferrule-gpu-speed" "$here/lib/libnccl.so.2")
+[[ $simulated ]] && speed+=(--turns 1 --calls 2)
 for ranks in 2 4 8; do
-    step "speed-$ranks" 45 "$check" --ranks $ranks --bytes $large speed
+    step "speed-$ranks" 30 "${speed[@]}" --ranks $ranks --bytes $large
+    step "speed-$ranks-unmixed" 10 env NCCL_GRAPH_MIXING_SUPPORT=0 "${speed[@]}" --ranks $ranks --bytes 1024
 done
+if [[ -n $peer ]]; then
+    # NVIDIA's takes two ranks on a GPU from 2.30 on, if it is told to.
+    beside=(env NCCL_MULTI_RANK_GPU_ENABLE=1 NCCL_NVLS_ENABLE=0)
+    step speed-nvidia 40 "${beside[@]}" "${speed[@]}" "$peer" --bytes $large
+    step speed-nvidia-unmixed 20 "${beside[@]}" NCCL_GRAPH_MIXING_SUPPORT=0 "${speed[@]}" "$peer" --bytes $medium
+else
+    row speed-nvidia skipped "name NVIDIA's libnccl.so.2 after OUT_DIR"
+fi
 
-step threads-2 20 "$check" --ranks 2 --mode threads --bytes $medium all-reduce transfers graphs abort
+step threads-2 20 "$check" --ranks 2 --mode threads --bytes $medium all-reduce transfers unlike-groups graphs abort
 step threads-4 20 "$check" --ranks 4 --mode threads --bytes $medium all-reduce transfers
 step host-memory 20 env NCCL_P2P_DISABLE=1 "$check" --ranks 2 --bytes $medium all-reduce transfers
 
@@ -96,7 +107,7 @@ fi
     echo
     echo "Ferrule on $machine"
     printf '%s\n' "${rows[@]}"
-    cat -- "$out"/speed-*.log "$out"/pytorch*.log 2>/dev/null | grep '^speed:'
+    (cd -- "$out" && grep -s '^speed:' speed-*.log pytorch*.log | sed 's/.log:speed:/\t/' | expand -t 22)
     echo "$failures failed, in $SECONDS s; the logs are in $out"
 } | tee "$out/summary.txt"
 ((failures == 0))

@@ -4,10 +4,10 @@
 mod calls;
 mod crew;
 mod faults;
+mod groups;
 mod model;
 mod registered;
 mod results;
-mod speed;
 mod streams;
 
 use anyhow::{Context, Result, ensure};
@@ -64,6 +64,8 @@ enum Mode {
 enum Check {
     /// All-reduce in float32 and bfloat16, at odd counts and addresses
     AllReduce,
+    /// Small one-shot sums, which have a kernel of their own
+    Express,
     /// Every collective by every algorithm and protocol
     Methods,
     /// Every type and operator, and the deterministic mode
@@ -72,6 +74,10 @@ enum Check {
     Transfers,
     /// Ordering on the caller's streams
     Streams,
+    /// Groups whose calls take different numbers of channels
+    UnevenGroups,
+    /// Calls that ranks group differently; not for ranks that share both a thread and a GPU
+    UnlikeGroups,
     /// Groups that take several kernels, on two GPUs or more
     LongGroups,
     /// Capture and replay
@@ -86,8 +92,6 @@ enum Check {
     Mismatch,
     /// A rank that leaves early, or never calls, is named
     Absence,
-    /// Time all-reduce beside a plain copy
-    Speed,
 }
 
 fn main() -> Result<()> {
@@ -167,18 +171,20 @@ fn run(args: &Args, id: &UniqueId, ranks: std::ops::Range<u32>) -> Result<()> {
         ensure!(args.ranks > 1 || !is_fault, "{check:?} needs two ranks");
         let outcome = match check {
             Check::AllReduce => results::all_reduce(&crew),
+            Check::Express => results::express(&crew),
             Check::Methods => results::methods(&crew),
             Check::Types => results::types(&crew),
             Check::Transfers => results::transfers(&crew),
             Check::Streams => streams::order(&crew),
-            Check::LongGroups => streams::long_groups(&crew),
+            Check::UnevenGroups => groups::uneven(&crew),
+            Check::UnlikeGroups => groups::unlike(&crew),
+            Check::LongGroups => groups::long(&crew),
             Check::Graphs => streams::graphs(&crew),
             Check::Registered => registered::all(&crew, args.readers),
             Check::Memory => faults::memory(&crew),
             Check::Abort => faults::abort(&crew),
             Check::Mismatch => faults::mismatch(&crew),
             Check::Absence => faults::absence(&crew),
-            Check::Speed => speed::all_reduce(&crew, args.readers),
         };
         // Not returned: freeing the buffers would wait for any kernel that is still spinning.
         outcome.with_context(|| format!("{check:?} failed")).unwrap_or_else(|error| fail(&error));

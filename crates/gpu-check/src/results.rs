@@ -29,6 +29,26 @@ pub(crate) fn all_reduce(crew: &Crew) -> Result<()> {
     (0..70).try_for_each(|seed| Case::new(Collective::AllReduce, 5, seed).run(crew))
 }
 
+pub(crate) fn express(crew: &Crew) -> Result<()> {
+    // The deterministic mode lets every rank bring any value, so a wrong order would show.
+    let forced = [("NCCL_ALGO", "OneShot"), ("NCCL_PROTO", "LL"), ("FERRULE_DETERMINISTIC", "1")];
+    // With three, the smallest calls leave channels empty.
+    for channels in ["1", "3"] {
+        let limits = [("NCCL_MIN_NCHANNELS", channels), ("NCCL_MAX_NCHANNELS", channels)];
+        let crew = &crew.with(&[&forced[..], &limits].concat())?;
+        let types = [DataType::Float32, DataType::Float16, DataType::Bfloat16];
+        let all = types.into_iter().flat_map(|data| [1, 9, 128, 777].map(|count| (data, count)));
+        for (seed, (data, count)) in (0..).zip(all) {
+            let (in_place, skew) = (seed % 3 == 1, usize::from(seed % 3 == 2) * data.size());
+            let case = Case::new(Collective::AllReduce, count, seed);
+            Case { data, in_place, skew: (skew, 3 * skew), deterministic: true, ..case }
+                .run(crew)?;
+        }
+        crew.destroy();
+    }
+    Ok(())
+}
+
 pub(crate) fn methods(crew: &Crew) -> Result<()> {
     let mut seed = 0;
     for (algorithm, protocol) in Algorithm::ALL

@@ -1,18 +1,16 @@
 //! Checks of when calls run.
 
 use crate::calls::compare;
-use crate::crew::{Crew, Kit, driver};
+use crate::crew::{Crew, driver};
 use crate::model::Case;
 use crate::results::Exchange;
 use anyhow::{Context, Result, ensure};
-use ferrule::DataType;
-use ferrule::raw::Kind;
 use ferrule_base::Collective;
 use ferrule_cuda::{Event, Graph, StreamHandle};
 
-const COUNT: usize = 2001;
+pub(crate) const COUNT: usize = 2001;
 
-fn words(value: u32) -> Vec<u8> {
+pub(crate) fn words(value: u32) -> Vec<u8> {
     value.to_le_bytes().repeat(COUNT)
 }
 
@@ -73,47 +71,6 @@ pub(crate) fn order(crew: &Crew) -> Result<()> {
     }
     ensure!(driver.current_context()? == current, "the caller's context has changed");
     Ok(())
-}
-
-/// Groups that take several kernels. Each rank needs a GPU of its own.
-pub(crate) fn long_groups(crew: &Crew) -> Result<()> {
-    for kit in crew.kits.iter() {
-        kit.input.fill(0, 4 * COUNT, 1, &kit.stream)?;
-    }
-    // Their work lists outgrow the pinned memory that is at hand.
-    crew.submit(|kit| {
-        let element = |at| {
-            let (from, to) = (kit.input.address() + at, kit.output.address() + at);
-            kit.request(Kind::Collective(Collective::AllReduce), from, to, 1, DataType::Uint32)
-        };
-        (0..4 * COUNT as u64).step_by(4).map(element).collect()
-    })?;
-    crew.wait()?;
-    let sum = 0x0101_0101u32.wrapping_mul(crew.size);
-    crew.kits.iter().try_for_each(|kit| compare(kit, &kit.output, 0, &words(sum)))?;
-
-    // Rank 0 groups two dependent calls and a receive, which the others make one by one.
-    let reduce = |kit: &Kit| kit.all_reduce(&kit.output, &kit.output, COUNT);
-    let transfer = |kit: &Kit| {
-        let (kind, peer) = *[(Kind::Receive, 1), (Kind::Send, 0)].get(kit.rank as usize)?;
-        let (from, to) = (kit.output.address(), kit.input.address());
-        let mut request = kit.request(kind, from, to, COUNT, DataType::Uint32);
-        request.peer = peer;
-        Some(request)
-    };
-    crew.submit(|kit| Vec::from_iter(transfer(kit)))?;
-    crew.wait()?;
-    for turn in 0..3 {
-        crew.submit(|kit| {
-            let calls = [reduce(kit), reduce(kit)].into_iter().chain(transfer(kit));
-            let is_due = |index| turn == if kit.rank == 0 { 0 } else { index };
-            calls.zip(0..).filter(|&(_, index)| is_due(index)).map(|(call, _)| call).collect()
-        })?;
-    }
-    crew.wait()?;
-    let expected = words(sum.wrapping_mul(crew.size.pow(2)));
-    let mut receivers = crew.kits.iter().filter(|kit| kit.rank == 0);
-    receivers.try_for_each(|kit| compare(kit, &kit.input, 0, &expected))
 }
 
 /// Captures what `calls` makes, on all of the crew's streams, into one graph for each context.

@@ -28,6 +28,29 @@ fn groups_of_several_kernels_do_not_deadlock() {
 }
 
 #[test]
+fn each_block_runs_just_the_calls_that_reach_it() {
+    passes("NCCL_MAX_NCHANNELS=5 NCCL_BUFFSIZE=8192 --ranks 3 uneven-groups");
+}
+
+#[test]
+fn small_sums_take_the_express_kernel_and_give_the_hosts_bits() {
+    for (ranks, walks) in [(2, false), (5, false), (8, false), (9, true)] {
+        let machine = "FERRULE_SIM_COUNTERS=1 FERRULE_SIM_WEAK=1 NCCL_MAX_NCHANNELS=3";
+        let text = passes(&format!("{machine} --ranks {ranks} express"));
+        let ran = |kernel| counted(&text, |name| name.strip_prefix("kernels.") == Some(kernel)) > 0;
+        assert_eq!([ran("ferrule_walk"), ran("ferrule_express")], [walks, !walks], "{ranks} ranks");
+    }
+}
+
+#[test]
+fn the_express_kernel_and_the_general_one_work_together() {
+    let machine = "FERRULE_SIM_COUNTERS=1 FERRULE_SIM_WEAK=2 NCCL_MAX_NCHANNELS=2";
+    let text = passes(&format!("{machine} --ranks 3 --mode threads unlike-groups"));
+    let ran = |kernel| counted(&text, |name| name.strip_prefix("kernels.") == Some(kernel));
+    assert_eq!([ran("ferrule_walk"), ran("ferrule_express")], [1, 20]);
+}
+
+#[test]
 fn default_sizes_give_the_right_result() {
     passes("--ranks 2 --bytes 262144 all-reduce transfers");
 }
@@ -67,7 +90,8 @@ fn ranks_share_a_gpu() {
     passes(&format!(
         "{one_gpu} CUDA_DEVICE_MAX_CONNECTIONS=32 --ranks 2 --mode threads all-reduce transfers graphs abort"
     ));
-    passes("FERRULE_SIM_GPUS=1 FERRULE_SIM_SMS=8 --ranks 4 transfers");
+    // Each rank's two blocks serve its channels and its transfers alike.
+    passes("FERRULE_SIM_GPUS=1 FERRULE_SIM_SMS=8 NCCL_MIN_NCHANNELS=2 --ranks 4 transfers");
     fails("FERRULE_SIM_GPUS=1 FERRULE_SIM_SMS=8 --ranks 5 transfers", "5 ranks share a GPU");
 }
 
