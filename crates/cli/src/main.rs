@@ -9,6 +9,7 @@ mod doctor;
 mod env;
 mod plan;
 mod plugin;
+mod progress;
 mod run;
 mod status;
 mod topo;

@@ -18,9 +18,10 @@ mod system;
 mod worker;
 
 use crate::bench::Failed;
+use crate::progress::Progress;
 use anyhow::{Result, ensure};
 use ferrule_base::settings::Variables;
-use report::{Area, Host, Severity};
+use report::{Area, Host, Severity, word};
 use std::path::PathBuf;
 use system::System;
 
@@ -78,7 +79,9 @@ fn examine(system: &System, args: &Args) -> Host {
     host.fact("Ferrule", ferrule::VERSION);
     host.fact("kernel", system.read("proc/sys/kernel/osrelease").unwrap_or_default());
     driver::examine_files(system, &mut host);
-    for area in [Area::Driver, Area::Plugins, Area::Library] {
+    let (mut progress, slow) = (Progress::new(), [Area::Driver, Area::Plugins, Area::Library]);
+    for (done, area) in slow.into_iter().enumerate() {
+        progress.show(done, slow.len(), format_args!("loading the {}", word(area)));
         worker::delegate(area, args, &mut host);
     }
     p2p::examine(system, &mut host);

@@ -1,6 +1,6 @@
 //! `ferrule bench`.
 
-use crate::{eventually, ferrule, finish, folder, run};
+use crate::{eventually, ferrule, finish, folder, on_a_terminal, run};
 use serde_json::Value;
 use std::collections::HashSet;
 use std::fs;
@@ -202,18 +202,8 @@ fn the_sweep_is_plotted_and_a_file_that_cannot_be_written_is_named_first() {
 
 #[test]
 fn progress_shows_on_a_terminal_only_and_is_erased() {
-    use std::os::fd::{FromRawFd, OwnedFd};
-    let (mut ends, none) = ([0; 2], std::ptr::null_mut());
-    // SAFETY: it fills in two descriptors, which are then ours alone.
-    let [screen, terminal] = unsafe {
-        assert_eq!(libc::openpty(&mut ends[0], &mut ends[1], none, none.cast(), none.cast()), 0);
-        ends.map(|end| OwnedFd::from_raw_fd(end))
-    };
     let arguments = "bench -g 2 -b 1K -e 2K -n 1 --json";
-    run(ferrule(arguments).stderr(terminal.try_clone().unwrap())).json();
-    std::io::Write::write_all(&mut fs::File::from(terminal), b"end\n").unwrap();
-    let mut shown = String::new();
-    BufReader::new(fs::File::from(screen)).read_line(&mut shown).unwrap();
+    let shown = on_a_terminal(&mut ferrule(arguments));
     assert!(shown.contains("2/2 all_reduce 2K\r\x1b[Kend"), "{shown:?}");
     assert_eq!(run(&mut ferrule(arguments)).stderr, "");
 }

@@ -10,7 +10,8 @@ mod plugin;
 mod topo;
 mod tuner;
 
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -63,6 +64,21 @@ fn finish(mut child: Child) -> Ended {
     }
     let status = child.wait().unwrap().code();
     Ended { status, stdout: stdout.join().unwrap(), stderr: stderr.join().unwrap() }
+}
+
+/// The first line of a run's standard error, as a terminal gets it, with `end` after the run.
+fn on_a_terminal(command: &mut Command) -> String {
+    let (mut ends, none) = ([0; 2], std::ptr::null_mut());
+    // SAFETY: it fills in two descriptors, which are then ours alone.
+    let [screen, terminal] = unsafe {
+        assert_eq!(libc::openpty(&mut ends[0], &mut ends[1], none, none.cast(), none.cast()), 0);
+        ends.map(|end| OwnedFd::from_raw_fd(end))
+    };
+    run(command.stderr(terminal.try_clone().unwrap())).json();
+    fs::File::from(terminal).write_all(b"end\n").unwrap();
+    let mut shown = String::new();
+    BufReader::new(fs::File::from(screen)).read_line(&mut shown).unwrap();
+    shown
 }
 
 /// Whether `condition` comes true before the tests' deadline.

@@ -81,6 +81,12 @@ fn a_healthy_server_has_no_complaint_and_every_area_is_heard_from() {
 }
 
 #[test]
+fn a_terminal_shows_what_is_being_loaded() {
+    let shown = on_a_terminal(&mut doctor(&Server::new("terminal"), "--json"));
+    assert!(shown.contains("1/3 loading the driver") && shown.contains("\x1b[Kend"), "{shown:?}");
+}
+
+#[test]
 fn what_keeps_gpus_from_their_peers_is_found() {
     assert_each(
         "p2p",
