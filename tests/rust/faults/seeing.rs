@@ -6,7 +6,6 @@ use anyhow::{Context, Result, ensure};
 use ferrule_testbed::Layout;
 use regex_lite::Regex;
 use serde_json::{Value, json};
-use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::process::CommandExt;
 
@@ -132,6 +131,8 @@ pub(super) fn status_shows_an_init_and_a_frozen_rank(fabric: Fabric) -> Result<(
         &text,
         &[&frozen, "silent", &format!("pid {} did not answer: it is frozen", peer.pid())],
     )?;
+    let json = run(&mut peer.status_command(&["--json"])?)?;
+    ensure!(serde_json::from_str::<Value>(&json)?["unanswered"][0]["pid"] == peer.pid(), "{json}");
     peer.signal(libc::SIGKILL);
     eventually(|| holds(&run(&mut rank.status_command(&[])?)?, &["gone"]))
 }
@@ -236,9 +237,17 @@ pub(super) fn processes_share_one_trace(fabric: Fabric) -> Result<()> {
 
     let trace: Value = serde_json::from_str(&fs::read_to_string(path)?)?;
     let named = |name: &'static str| list(&trace).filter(move |event| event["name"] == name);
-    let processes: BTreeSet<_> =
-        named("process_name").map(|event| event["pid"].to_string()).collect();
+    let processes: Vec<_> = named("process_name").flat_map(|event| event["pid"].as_u64()).collect();
     ensure!(processes.len() == 2 && named("thread_name").count() == 6, "{trace}");
+    // Each numbers its rows on from there, three for each communicator.
+    ensure!(processes[0].abs_diff(processes[1]) > 3000, "{trace}");
+    for (number, rank) in job.ranks.iter().enumerate() {
+        let name = format!(r#"rank {number} (host a"b\c, pid {})"#, rank.pid());
+        ensure!(
+            named("process_name").any(|event| event["args"]["name"] == name),
+            "{name}: {trace}"
+        );
+    }
     let sums: Vec<_> = named("AllReduce").filter(|event| event["args"]["bytes"] == 36).collect();
     ensure!(
         sums.len() == 40

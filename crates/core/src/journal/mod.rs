@@ -103,7 +103,7 @@ impl Journal {
             ledger: Ledger::default(),
             connections: Mutex::default(),
             waits: Mutex::default(),
-            tracks: Tracks::new(terms.id, terms.rank),
+            tracks: Tracks::new(terms),
         })
     }
 

@@ -5,8 +5,9 @@
 
 use super::{Entry, Wait};
 use crate::call::Route;
+use crate::rank::Terms;
 use crate::{Error, Result};
-use ferrule_base::{Rank, log, stable_hash, warn};
+use ferrule_base::{log, stable_hash, warn};
 use ferrule_transport::process::{PerProcess, lock};
 use std::fmt::{self, Write};
 use std::fs::File;
@@ -63,12 +64,7 @@ pub(crate) fn open(pattern: &str) -> Result<()> {
     let (file, start) = join(&path).map_err(|cause| {
         ferrule_transport::Error::system(format_args!("write FERRULE_TRACE={path}"), cause)
     })?;
-    let name = format!("{}:{}", log::host_name(), std::process::id());
-    let process = stable_hash(name.as_bytes()) as u32 >> 2;
-    let name = Quoted(&name);
-    emit(format_args!(
-        r#""ph":"M","pid":{process},"name":"process_name","args":{{"name":{name}}}"#
-    ));
+    let process = process_number(&log::host_name(), std::process::id());
     let clock = (Instant::now(), unix_time().saturating_sub(start));
     *output = Some(Output { path, file, clock, process });
 
@@ -79,6 +75,12 @@ pub(crate) fn open(pattern: &str) -> Result<()> {
     // SAFETY: the function stays loaded, since the library is linked with `-z nodelete`.
     AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
     Ok(())
+}
+
+/// A process's rows count on from this, so those of neighbouring processes must lie far apart.
+fn process_number(host: &str, pid: u32) -> u32 {
+    let hash = stable_hash(format!("{host}:{pid}").as_bytes());
+    (hash.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 34) as u32
 }
 
 /// Opens the file, afresh unless another process is tracing in it, and gives its start.
@@ -185,13 +187,21 @@ pub(super) struct Tracks {
 
 impl Tracks {
     /// `None` unless there is a trace.
-    pub(super) fn new(communicator: u64, rank: Rank) -> Option<Self> {
-        let trace = TRACE.get();
+    pub(super) fn new(terms: &Terms) -> Option<Self> {
+        let (trace, Terms { id: communicator, rank, .. }) = (TRACE.get(), terms);
         let &Output { clock, process, .. } = lock(&trace.output).as_ref()?;
+        let earlier = trace.tracks.fetch_add(3, Ordering::Relaxed);
+        if earlier == 0 {
+            // Viewers show only this until it is unfolded. A first communicator is usually the job's.
+            let name = Quoted(&terms.fabric.mailbox.describe(*rank));
+            emit(format_args!(
+                r#""ph":"M","pid":{process},"name":"process_name","args":{{"name":{name}}}"#
+            ));
+        }
         let [collectives, transfers, waits] =
-            ["collectives", "sends and receives", "waits"].map(|row| {
+            [(1, "collectives"), (2, "sends and receives"), (3, "waits")].map(|(place, row)| {
                 // Viewers take these for thread ids, which differ between processes.
-                let number = process + trace.tracks.fetch_add(1, Ordering::Relaxed) + 1;
+                let number = process + earlier + place;
                 let name = format_args!("rank {rank} of comm {communicator:#x}: {row}");
                 let place = format_args!(r#""pid":{process},"tid":{number}"#);
                 emit(format_args!(
