@@ -14,7 +14,7 @@ from ferrule._library import prefix
 _Record = TypeVar("_Record", bound="Device | Link | Gpu | Net | Route")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Device:
     """A NUMA node, switch, card or port."""
 
@@ -26,7 +26,7 @@ class Device:
     """What it hangs under on the way to its CPU, as an index into `Topology.devices`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Link:
     """One direction of a connection. Its ends are indices into `Topology.devices`."""
 
@@ -37,7 +37,7 @@ class Link:
     """GB/s."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Gpu:
     """A GPU, with its CUDA number and compute capability."""
 
@@ -47,7 +47,7 @@ class Gpu:
     sm: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Net:
     """A network port."""
 
@@ -59,7 +59,7 @@ class Net:
     """Whether it can do GPUDirect RDMA."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Route:
     """The best path from one device to another."""
 
@@ -73,7 +73,7 @@ class Route:
     """Whether data goes straight to or from GPU memory, by P2P or GPUDirect RDMA."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Topology:
     """A machine. The rows and columns of its matrices follow `gpus` and `nets`."""
 
@@ -119,4 +119,4 @@ def topology(source: str | os.PathLike[str] | None = None) -> Topology:
 
 def _records(kind: type[_Record], entries: Iterable[dict[str, Any]]) -> list[_Record]:
     names = [field.name for field in dataclasses.fields(kind)]
-    return [kind(*(entry[name] for name in names)) for entry in entries]
+    return [kind(**{name: entry[name] for name in names}) for entry in entries]

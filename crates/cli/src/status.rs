@@ -2,7 +2,7 @@
 
 use crate::env::printable;
 use anyhow::Result;
-use ferrule::status::{self, Connection, Jobs, Joiner, Ranks, Report, Silent};
+use ferrule::status::{self, Connection, Jobs, Joiner, Ranks, Report, Silent, Unanswered};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
@@ -49,8 +49,10 @@ fn paragraphs(jobs: &Jobs, all: bool) -> Vec<String> {
     let joining = jobs.joining.iter().map(|Joiner { rank, process, waits_for, .. }| {
         format!("rank {rank} ({process}) is in init, and waits for {waits_for}")
     });
-    let unanswered =
-        jobs.unanswered.iter().map(|(pid, why)| format!("pid {pid} did not answer: {why}"));
+    let unanswered = jobs
+        .unanswered
+        .iter()
+        .map(|Unanswered { pid, reason, .. }| format!("pid {pid} did not answer: {reason}"));
     let rest: Vec<_> = joining.chain(unanswered).collect();
     if !rest.is_empty() {
         paragraphs.push(rest.join("\n"));

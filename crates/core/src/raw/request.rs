@@ -8,6 +8,7 @@ use std::num::NonZeroU8;
 
 /// A kind of call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Kind {
     /// One that all ranks make.
     Collective(Collective),
@@ -29,6 +30,7 @@ impl fmt::Display for Kind {
 
 /// The scalar of [`OpKind::PreMulSum`], of the call's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Scalar {
     /// These low bits.
     Bits(u64),

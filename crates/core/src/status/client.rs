@@ -17,8 +17,18 @@ pub struct Jobs {
     pub communicators: Vec<Ranks>,
     /// Ranks of those processes whose init has not ended.
     pub joining: Vec<Joiner>,
-    /// The processes that did not answer, by their ids, each with the reason.
-    pub unanswered: BTreeMap<u32, String>,
+    /// The processes that did not answer.
+    pub unanswered: Vec<Unanswered>,
+}
+
+/// A process of this host that gave no answer.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Unanswered {
+    /// Its id.
+    pub pid: u32,
+    /// Why, in words.
+    pub reason: String,
 }
 
 /// All ranks of a communicator, on whichever host.
@@ -81,7 +91,7 @@ impl Jobs {
     /// The reply, or an empty one after noting why there is none.
     fn accept(&mut self, address: &Address, reply: io::Result<Reply>) -> Reply {
         reply.unwrap_or_else(|cause| {
-            let why = match cause.kind() {
+            let reason = match cause.kind() {
                 ErrorKind::WouldBlock => "it is frozen, or starved of CPU".into(),
                 ErrorKind::ConnectionRefused
                 | ErrorKind::ConnectionReset
@@ -89,7 +99,9 @@ impl Jobs {
                 | ErrorKind::UnexpectedEof => "it has just ended".into(),
                 _ => cause.to_string(),
             };
-            self.unanswered.insert(address.pid, why);
+            if self.unanswered.iter().all(|known| known.pid != address.pid) {
+                self.unanswered.push(Unanswered { pid: address.pid, reason });
+            }
             Reply::default()
         })
     }

@@ -17,6 +17,6 @@ mod client;
 mod report;
 pub(crate) mod socket;
 
-pub use client::{Jobs, Ranks, ask};
+pub use client::{Jobs, Ranks, Unanswered, ask};
 pub(crate) use report::channel_number;
 pub use report::{Call, Connection, Joiner, Memory, Process, Report, Silent, State, Wait};
