@@ -15,6 +15,7 @@ mod status;
 mod topo;
 
 use clap::Parser;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 /// Collective communication for CPUs and GPUs, with NCCL's API
@@ -30,6 +31,11 @@ enum Command {
     Status(status::Args),
     Aggregator(aggregator::Args),
     Plugin(plugin::Args),
+}
+
+/// The `lib` beside this command's `bin`, where an installation has its library and plugins.
+fn library_folder() -> Option<PathBuf> {
+    Some(std::env::current_exe().ok()?.parent()?.parent()?.join("lib"))
 }
 
 fn main() -> ExitCode {

@@ -57,7 +57,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
 /// The library's absolute path. The loader would go on without one that it cannot load, and the
 /// program would then run on NVIDIA's.
 fn find(given: Option<PathBuf>) -> Result<PathBuf> {
-    let beside = || Some(env::current_exe().ok()?.parent()?.parent()?.join("lib").join(SONAME));
+    let beside = || Some(crate::library_folder()?.join(SONAME));
     let path = given.or_else(beside).context("cannot tell where this command is installed")?;
     let contents = std::fs::read(&path).with_context(|| {
         format!(

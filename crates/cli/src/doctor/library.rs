@@ -14,11 +14,6 @@ const FIND_TORCH: &str = "import sys; sys.path = [folder for folder in sys.path 
     import importlib.util as u; s = u.find_spec('torch'); \
     print(s.submodule_search_locations[0] + '/lib/libtorch_cuda.so', end='')";
 
-/// The `lib` beside this program's `bin`.
-pub(super) fn own_folder() -> Option<PathBuf> {
-    Some(env::current_exe().ok()?.parent()?.parent()?.join("lib"))
-}
-
 /// The file that a shell would run for `program`.
 fn on_path(program: &Path) -> Option<PathBuf> {
     let path = env::var_os("PATH").filter(|_| program.components().count() == 1)?;

@@ -52,7 +52,7 @@ pub(super) fn examine_plugins(system: &System, host: &mut Host) {
     let (log, logged) = mpsc::channel();
     let plugin_host =
         system.plugin_host(move |level, line| drop(log.send((level, line.to_owned()))));
-    let folder = super::library::own_folder();
+    let folder = crate::library_folder();
     let selected = ferrule_net::select(&plugin_host, folder.as_deref(), ferrule_net_socket::init);
     if let Some(tuner) = TunerPlugin::find(&plugin_host, folder.as_deref()) {
         host.fact("tuner", tuner.identity());

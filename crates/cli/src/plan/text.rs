@@ -57,13 +57,13 @@ pub(super) fn report(Study { title, topology, machine, .. }: &Study, outcome: &O
 
     lines
         .extend([String::new(), format!("{}, as the cost model predicts it:", outcome.collective)]);
-    lines.push("      size  algorithm  protocol  channels        time   bus GB/s".into());
+    lines.push("      size  algorithm     protocol  channels        time   bus GB/s".into());
     for row in &outcome.predictions {
         let (size, time) = (size(row.bytes), time(row.choice.microseconds));
         let (algorithm, protocol) = (row.choice.algorithm.name(), row.choice.protocol.name());
         let (channels, bus) = (row.choice.channels, row.bus_bandwidth);
         lines.push(format!(
-            "{size:>10}  {algorithm:<9}  {protocol:<8}  {channels:>8}  {time:>10}  {bus:>9.2}"
+            "{size:>10}  {algorithm:<12}  {protocol:<8}  {channels:>8}  {time:>10}  {bus:>9.2}"
         ));
     }
     lines.extend(machine.notes.first().map(|_| String::new()));

@@ -29,7 +29,7 @@ pub(super) enum Action {
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Check {
-    /// The plugin's library
+    /// The plugin's library: a path, or a name in Ferrule's lib or on the library path
     pub path: PathBuf,
     /// The ABIs to go through: ferrule, v6 to v12, or all [default: Ferrule's and NCCL's newest]
     #[arg(long, value_delimiter = ',')]

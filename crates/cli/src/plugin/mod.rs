@@ -24,9 +24,11 @@ use worker::Event;
 pub(crate) use args::Args;
 
 pub(crate) fn run(Args { action: Action::Check(mut check) }: Args) -> Result<()> {
-    // `dlopen` does not look in the current folder.
-    if check.path.exists() {
-        check.path = std::path::Path::new(".").join(&check.path).components().collect();
+    // `dlopen` looks neither in the current folder, nor in ours.
+    let ours = crate::library_folder().filter(|_| check.path.parent() == Some("".as_ref()));
+    let mut places = [".".into()].into_iter().chain(ours).map(|folder| folder.join(&check.path));
+    if let Some(path) = places.find(|path| path.exists()) {
+        check.path = path.components().collect();
     }
     if let Some(role) = check.role {
         return worker::serve(&check, role);

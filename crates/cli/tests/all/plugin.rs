@@ -37,6 +37,19 @@ fn tcp_passes_through_both_faces() {
 }
 
 #[test]
+fn a_shipped_plugin_is_found_by_its_name() {
+    let prefix = folder("shipped plugin");
+    let (program, plugin) = (prefix.join("bin/ferrule"), prefix.join("lib/libnccl-net-socket.so"));
+    for (built, place) in [(env!("CARGO_BIN_EXE_ferrule"), &program), (&socket_plugin(), &plugin)] {
+        fs::create_dir(place.parent().unwrap()).and_then(|()| fs::hard_link(built, place)).unwrap();
+    }
+    let mut command = Command::new(program);
+    command.args("plugin check libnccl-net-socket.so --only properties --json".split(' '));
+    let report = run(command.env_clear().env("NCCL_SOCKET_IFNAME", "lo").stdout(Stdio::piped()));
+    assert_eq!(report.json()["runs"][0]["checks"][0]["outcome"], "passed");
+}
+
+#[test]
 fn a_simulated_nic_passes_on_gpu_memory() {
     for memory in ["gpu", "dma-buf"] {
         let line =
