@@ -1,6 +1,7 @@
 //! Running other programs from the workspace's root.
 
 use anyhow::{Context, Result, ensure};
+use std::io::{self, IsTerminal};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -38,6 +39,11 @@ pub(crate) fn cargo() -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     command.current_dir(root());
     command
+}
+
+/// For cargo and pip: minutes of work show their progress on a terminal, and stay out of a log.
+pub(crate) fn quiet() -> Option<&'static str> {
+    (!io::stdout().is_terminal() || !io::stderr().is_terminal()).then_some("--quiet")
 }
 
 /// Runs a command to its end; failure is an error that shows the command.

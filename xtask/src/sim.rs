@@ -40,7 +40,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
 }
 
 pub(crate) fn build() -> Result<()> {
-    shell::run(shell::cargo().args(["build", "--quiet", "--package", "ferrule-cuda-sim"]))
+    shell::run(shell::cargo().args(["build", "--package", "ferrule-cuda-sim"]).args(shell::quiet()))
 }
 
 /// The variables under which a process uses the simulator, which has been built.

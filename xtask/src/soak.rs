@@ -27,15 +27,6 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let seed = args.seed.unwrap_or(SystemTime::UNIX_EPOCH.elapsed()?.subsec_micros());
     eprintln!("killing {} ranks, with --seed {seed}", args.kills);
     let mut soak = cargo();
-    soak.args([
-        "test",
-        "--quiet",
-        "--package",
-        "ferrule-tests",
-        "--test",
-        "outside",
-        "--",
-        "--soak",
-    ]);
+    soak.args(["test", "--package", "ferrule-tests", "--test", "outside", "--", "--soak"]);
     shell::run(soak.args([args.kills, seed].map(|number| number.to_string())).args(args.fabrics))
 }

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Install nothing, and leave out the checks that need something installed
+    /// Leave out the checks that need something installed
     #[arg(long, conflicts_with = "slow")]
     quick: bool,
     /// Also run the slow tests, as CI does

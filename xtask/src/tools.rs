@@ -42,8 +42,9 @@ pub(crate) fn cached(
 /// A folder, fit for `PYTHONPATH`, holding what `pip install ARGUMENTS` gives.
 pub(crate) fn pip(name: &str, arguments: &[&str]) -> Result<PathBuf> {
     cached(name, arguments, |folder| {
-        let install = ["-m", "pip", "install", "--quiet", "--target"];
-        shell::run(Command::new("python3").args(install).arg(folder).args(arguments))
+        let install = ["-m", "pip", "install", "--target"];
+        let mut pip = Command::new("python3");
+        shell::run(pip.args(install).arg(folder).args(arguments).args(shell::quiet()))
     })
 }
 
