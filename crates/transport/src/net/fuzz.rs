@@ -5,6 +5,8 @@ use ferrule_net::{Buffer, Connection, Properties, Receiver, Request, Result};
 use std::collections::VecDeque;
 
 const SLOT_BYTES: usize = 512;
+/// The slices that have gone the other way.
+const SENT: u64 = 200;
 
 /// Delivers messages that are known beforehand.
 struct Replay(VecDeque<Vec<u8>>);
@@ -39,7 +41,8 @@ pub fn frames(bytes: &[u8]) -> usize {
     let (mut incoming, mut device) = (Incoming::new(SLOT_BYTES), Properties::new("replay"));
     device.registration_pins = bytes.len() % 2 == 1;
     incoming.connect(Box::new(Replay(messages)), &device);
-    while incoming.poll() {
+    while incoming.poll(SENT) {
+        assert!(incoming.acknowledged() <= SENT);
         // Slices are taken in bursts, so that some wait while more come.
         while incoming.acknowledged() % 2 == 0 && incoming.has_slice() {
             let slice = incoming.slice();
@@ -63,5 +66,9 @@ fn the_entry_takes_what_a_peer_sends() {
     };
     let copied = [&[32][..], &header(0, COPIED), &[1; 64]].concat();
     let lent = [&[16][..], &header(1, LENT), &[2], &[2; 8]].concat();
-    assert_eq!(frames(&[copied, lent].concat()), 2);
+    let mut bytes = [copied, lent].concat();
+    assert_eq!(frames(&bytes), 2);
+    // Believing this acknowledgement would hand buffers back before they have been sent.
+    bytes[1 + std::mem::offset_of!(super::frame::Header, acknowledged)] = SENT as u8 + 2;
+    assert_eq!(frames(&bytes), 0);
 }

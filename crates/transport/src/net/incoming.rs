@@ -138,12 +138,13 @@ impl Incoming {
         self.receiver.is_some() && self.fault.is_none()
     }
 
-    /// Takes in one message, and says whether there was one.
-    pub(super) fn poll(&mut self) -> bool {
-        self.is_working() && self.receive().map_err(|fault| self.fault = Some(fault)) == Ok(true)
+    /// Takes in one message, and says whether there was one. It can acknowledge only what we have `sent`.
+    pub(super) fn poll(&mut self, sent: u64) -> bool {
+        self.is_working()
+            && self.receive(sent).map_err(|fault| self.fault = Some(fault)) == Ok(true)
     }
 
-    fn receive(&mut self) -> Result<bool> {
+    fn receive(&mut self, sent: u64) -> Result<bool> {
         self.post()?;
         let (Some(receiver), Some(&(place, buffer, request))) =
             (&mut self.receiver, self.posted.front())
@@ -152,7 +153,7 @@ impl Incoming {
         };
         let Some(len) = receiver.test(request)? else { return Ok(false) };
         self.posted.pop_front();
-        self.unpack(place, buffer.ptr, len.min(buffer.len)).ok_or_else(|| {
+        self.unpack(place, buffer.ptr, len.min(buffer.len), sent).ok_or_else(|| {
             Error::new(ErrorKind::Truncated, "the network delivered a damaged message")
         })?;
         if self.arrived.back().is_none_or(|last| last.place != place) {
@@ -190,7 +191,7 @@ impl Incoming {
         Ok(())
     }
 
-    fn unpack(&mut self, place: Place, start: *mut u8, len: usize) -> Option<()> {
+    fn unpack(&mut self, place: Place, start: *mut u8, len: usize, sent: u64) -> Option<()> {
         let data = start.expose_provenance();
         if let Some(header) = self.announced.take_if(|header| header.bytes as usize <= len) {
             self.arrived.push_back(Arrived { header, place, data });
@@ -204,7 +205,7 @@ impl Incoming {
             let data = data + offset + HEADER_BYTES;
             offset += frame_bytes(if header.kind == COPIED { header.bytes as usize } else { 0 });
             let is_in_turn = header.number == self.released + waiting && waiting <= SLOTS;
-            if RESUMES && !is_in_turn || offset > len {
+            if RESUMES && !is_in_turn || offset > len || header.acknowledged > sent {
                 return None;
             }
             self.hear(header.acknowledged);

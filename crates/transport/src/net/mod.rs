@@ -153,7 +153,7 @@ fn is_acknowledged(session: &mut Session, slices: u64) -> Result<bool> {
 #[inline(always)]
 fn receive_until(session: &mut Session, is_enough: impl Fn(&Session) -> bool) -> Result<bool> {
     while !is_enough(session) {
-        if session.incoming.poll() {
+        if session.incoming.poll(session.outgoing.sent()) {
             continue;
         }
         return if session.is_healthy() {

@@ -142,7 +142,8 @@ impl Session {
     }
 
     fn catch_up(&mut self) {
-        while self.incoming.progress() < self.expected && self.incoming.poll() {}
+        while self.incoming.progress() < self.expected && self.incoming.poll(self.outgoing.sent()) {
+        }
     }
 
     /// Reads the peer's letters, and takes the next step towards working connections.
