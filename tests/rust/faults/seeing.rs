@@ -228,11 +228,27 @@ pub(super) fn processes_share_one_trace(fabric: Fabric) -> Result<()> {
     fs::write(&path, "an earlier run's trace".repeat(1000))?;
     job.init()?;
     (0..20).try_for_each(|_| job.all("allreduce 9"))?;
+    // A GPU's wait shows for a moment after its end, and would pass for the next.
+    let await_calm = || {
+        eventually(|| {
+            let status = job.ranks[0].status()?;
+            let mut ranks = list(&status["communicators"][0]["ranks"]);
+            ensure!(ranks.all(|rank| list(&rank["waits"]).count() == 0), "{status}");
+            Ok(())
+        })
+    };
+    await_calm()?;
     job.ranks[0].tell("& recv 3 1")?;
     job.ranks[0].await_stall()?;
     job.ranks[1].must("send 3 0")?;
     job.ranks[0].answer_aside()?.ok()?;
-    ask_each(job.ranks.iter().zip(["allreduce 1", "allreduce 2"]))?;
+    await_calm()?;
+    // This wait never ends well.
+    job.ranks[1].tell("& allreduce 2")?;
+    job.ranks[1].await_stall()?;
+    job.ranks[0].ask("allreduce 1")?;
+    job.ranks[1].answer_aside()?;
+    job.ranks.iter().try_for_each(|rank| rank.ask("await-error").map(drop))?;
     job.all("abort")?;
 
     let trace: Value = serde_json::from_str(&fs::read_to_string(path)?)?;
@@ -258,11 +274,20 @@ pub(super) fn processes_share_one_trace(fabric: Fabric) -> Result<()> {
     ensure!(own.iter().zip(0..).all(|(sum, number)| sum["args"]["number"] == number), "{trace}");
     ensure!(own.is_sorted_by(|a, b| a["ts"].as_f64() < b["ts"].as_f64()), "{trace}");
     ensure!(named("Send").count() == 1 && named("Recv").count() == 1, "{trace}");
-    ensure!(
-        named("waiting for rank 1")
-            .any(|wait| wait["args"]["call"].to_string().contains("SendRecv")),
-        "{trace}"
-    );
+    for (name, call) in [("waiting for rank 1", "SendRecv"), ("waiting for rank 0", "(2 x")] {
+        ensure!(named(name).any(|wait| wait["args"]["call"].to_string().contains(call)), "{trace}");
+    }
+    // Perfetto drops a span that straddles the end of another in its row.
+    let nanoseconds = |time: &Value| (time.as_f64().unwrap_or(0.0) * 1e3).round();
+    let spans = Vec::from_iter(list(&trace).filter(|event| event["ph"] == "X").map(|span| {
+        let start = nanoseconds(&span["ts"]);
+        (&span["tid"], start, start + nanoseconds(&span["dur"]))
+    }));
+    for (row, start, end) in &spans {
+        let straddles =
+            |it: &(_, _, _)| it.0 == *row && *start < it.1 && it.1 < *end && *end < it.2;
+        ensure!(!spans.iter().any(straddles), "{trace}");
+    }
     let failure = named("failure").next().context("no failure is marked")?;
     holds(failure["args"]["error"].as_str().unwrap_or_default(), &["disagree", r#"host a"b\c"#])
 }

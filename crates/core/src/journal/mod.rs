@@ -231,20 +231,23 @@ impl Journal {
             self.traffic(*place).stalled_nanoseconds.add(grown.as_nanos() as u64);
         }
         if let Some(tracks) = &self.tracks {
-            let longest = |waits: &BTreeMap<Place, Wait>| {
-                waits.values().rev().max_by_key(|wait| wait.waited).copied()
-            };
             let goes_on = |wait: &Wait| longest(&new).is_some_and(|new| new.waited >= wait.waited);
             longest(&old).filter(|wait| !goes_on(wait)).inspect(|wait| tracks.waited(wait));
         }
         *old = new;
     }
 
-    /// Marks the rank's failure in the trace, and writes that out: the process may be about to end.
+    /// Traces the rank's failure and the wait that it cuts short, and writes them out: the process may
+    /// be about to end.
     pub(crate) fn failed(&self, error: &crate::Error) {
         if let Some(tracks) = &self.tracks {
+            longest(&lock(&self.waits)).inspect(|wait| tracks.waited(wait));
             tracks.failed(error);
             trace::flush();
         }
     }
+}
+
+fn longest(waits: &BTreeMap<Place, Wait>) -> Option<Wait> {
+    waits.values().rev().max_by_key(|wait| wait.waited).copied()
 }

@@ -183,6 +183,8 @@ pub(super) struct Tracks {
     collectives: Track,
     transfers: Track,
     waits: Track,
+    /// Where the last span among the waits ends.
+    waited_until: Mutex<Instant>,
 }
 
 impl Tracks {
@@ -209,15 +211,19 @@ impl Tracks {
                 ));
                 Track { process, number, clock }
             });
-        Some(Self { collectives, transfers, waits })
+        Some(Self { collectives, transfers, waits, waited_until: Mutex::new(clock.0) })
     }
 
-    /// Shows a wait that has just ended.
+    /// Shows a wait up to now. Perfetto drops a span that straddles another's end, so of a wait that
+    /// began during an earlier one, it shows the rest.
     pub(super) fn waited(&self, wait: &Wait) {
-        let (now, length) = (Instant::now(), Microseconds(wait.waited));
+        let mut until = lock(&self.waited_until);
+        let now = Instant::now();
+        let length = wait.waited.min(now - std::mem::replace(&mut *until, now));
+        let (start, length) = (now - length, Microseconds(length));
         let name = format_args!(r#""name":"waiting for rank {}""#, wait.peer);
         self.waits.emit(
-            now.checked_sub(wait.waited).unwrap_or(now),
+            start,
             format_args!(r#""ph":"X","dur":{length},{name},"args":{{"call":"{}"}}"#, wait.call()),
         );
     }
