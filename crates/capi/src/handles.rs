@@ -4,6 +4,7 @@
 use crate::boundary::bad_argument;
 use ferrule::raw::Handle;
 use ferrule::{Error, ErrorKind, Result};
+use ferrule_transport::Latch;
 use ferrule_transport::process::{PerProcess, lock};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
@@ -23,7 +24,13 @@ pub(crate) struct Comm(usize);
 /// A cache line of its own, since threads that drive different ranks each write to theirs.
 #[derive(Default)]
 #[repr(align(128))]
-struct Entry(RwLock<Option<(Comm, Handle)>>);
+struct Entry {
+    /// A call pins this copy, which costs least, unless another call has.
+    lone: Latch<Occupant>,
+    shared: RwLock<Occupant>,
+}
+
+type Occupant = Option<(Comm, Handle)>;
 
 struct Table {
     pages: [OnceLock<Box<[Entry]>>; CAPACITY / PAGE],
@@ -56,8 +63,9 @@ impl Comm {
         let comm = Self(NEXT_GENERATION.fetch_add(1, Ordering::Relaxed) * CAPACITY + index);
         let page =
             table.pages[index / PAGE].get_or_init(|| (0..PAGE).map(|_| Entry::default()).collect());
-        *page[index % PAGE].0.write().unwrap_or_else(PoisonError::into_inner) =
-            Some((comm, handle));
+        let Entry { lone, shared } = &page[index % PAGE];
+        *lone.lock() = Some((comm, handle.clone()));
+        *shared.write().unwrap_or_else(PoisonError::into_inner) = Some((comm, handle));
         Ok(comm)
     }
 
@@ -69,9 +77,17 @@ impl Comm {
     /// Runs `call` on the communicator, which stays in the table until it returns.
     #[inline(always)]
     pub(crate) fn with<T>(self, call: impl FnOnce(&Handle) -> Result<T>) -> Result<T> {
-        let pin = self.entry().map(|entry| entry.0.read().unwrap_or_else(PoisonError::into_inner));
-        match pin.as_deref() {
-            Some(Some((comm, handle))) if *comm == self => call(handle),
+        let Some(entry) = self.entry() else { return Err(self.unknown()) };
+        let (lone, shared);
+        let occupant = if let Some(pin) = entry.lone.try_lock() {
+            lone = pin;
+            &*lone
+        } else {
+            shared = entry.shared.read().unwrap_or_else(PoisonError::into_inner);
+            &*shared
+        };
+        match occupant {
+            Some((comm, handle)) if *comm == self => call(handle),
             _ => Err(self.unknown()),
         }
     }
@@ -84,14 +100,10 @@ impl Comm {
         }
         // Calls that are blocked in it return now, and let go of the entry.
         end(&self.with(|handle| Ok(handle.clone()))?);
-        let mut entry = self
-            .entry()
-            .expect("it was found just now")
-            .0
-            .write()
-            .unwrap_or_else(PoisonError::into_inner);
-        let removed = entry.take_if(|(comm, _)| *comm == self);
-        drop(entry);
+        let Entry { lone, shared } = self.entry().expect("it was found just now");
+        let vacate = |occupant: &mut Occupant| occupant.take_if(|(comm, _)| *comm == self);
+        let _copy = vacate(&mut lone.lock());
+        let removed = vacate(&mut shared.write().unwrap_or_else(PoisonError::into_inner));
         if removed.is_some() {
             lock(&TABLE.get().free).0.push(self.0 % CAPACITY);
         }

@@ -9,8 +9,8 @@ use ferrule_base::settings::{DeviceKind, Settings};
 use ferrule_base::{Rank, info, stable_hash};
 use ferrule_graph::CostModel;
 use ferrule_transport::process::Generation;
-use ferrule_transport::{Joining, Mailbox, Member, Venue};
-use std::sync::{Arc, Mutex};
+use ferrule_transport::{Joining, Latch, Mailbox, Member, Venue};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// A caller sleeps through the start of its meeting. Most are over by then, and sooner so, since
@@ -142,7 +142,7 @@ impl RankState {
             membership: Default::default(),
             journal: Default::default(),
             ward: Default::default(),
-            work: Mutex::new(Work {
+            work: Latch::new(Work {
                 engine: Engine::Init(Box::new(init)),
                 stall: Default::default(),
             }),

@@ -101,7 +101,7 @@ impl RankState {
         if let Some(monitor) = self.membership.get().and_then(|member| member.monitor.as_ref()) {
             monitor.abort();
         }
-        self.stop(&mut lock(&self.work), self.refusal(flag));
+        self.stop(&mut self.work.lock(), self.refusal(flag));
         if let Some((_, journal)) = self.joined() {
             journal.set_waits([]);
             trace::flush();
@@ -111,7 +111,7 @@ impl RankState {
 
     /// Gives init up because of `error`, if it is still under way.
     pub(crate) fn cancel_init(&self, error: &Error) {
-        let mut work = lock(&self.work);
+        let mut work = self.work.lock();
         if matches!(work.engine, Engine::Init(_)) {
             self.stop(&mut work, error.clone());
         }

@@ -35,11 +35,11 @@ use crate::{Config, Error, Result, cuda, host};
 use ferrule_base::Rank;
 use ferrule_base::settings::Settings;
 use ferrule_graph::CostModel;
-use ferrule_transport::Mailbox;
-use ferrule_transport::process::{Generation, lock};
+use ferrule_transport::process::Generation;
+use ferrule_transport::{Latch, LatchGuard, Mailbox};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
+use std::sync::{Arc, Mutex, OnceLock};
 use wait::{Backoff, Poll};
 
 /// Bits of [`RankState::flags`]. Each forbids new operations.
@@ -66,7 +66,7 @@ pub(crate) struct RankState {
     journal: OnceLock<Arc<Journal>>,
     ward: Mutex<watchdog::Ward>,
     /// Never held while blocked in anything but a [`Backoff`], whose user watches `flags`.
-    work: Mutex<Work>,
+    work: Latch<Work>,
     /// Tickets handed out, and how many of them have ended well. Both change under `work`.
     issued: AtomicU64,
     completed: AtomicU64,
@@ -201,7 +201,7 @@ impl RankState {
     /// # Safety
     /// The call's buffers stay valid, and otherwise unused, until it has ended.
     pub(crate) unsafe fn run(&self, member: &Membership, call: &Call) -> Result<()> {
-        let mut work = lock(&self.work);
+        let mut work = self.work.lock();
         let attempt = match &mut work.engine {
             // SAFETY: the caller's promise.
             Engine::Host(engine) => unsafe { engine.attempt(call) },
@@ -217,7 +217,7 @@ impl RankState {
     #[inline(never)]
     unsafe fn run_on(
         &self,
-        mut work: MutexGuard<'_, Work>,
+        mut work: LatchGuard<'_, Work>,
         member: &Membership,
         call: &Call,
         attempt: Result<host::Attempt>,
@@ -262,7 +262,7 @@ impl RankState {
     /// As [`Self::run`].
     pub(crate) unsafe fn submit(self: &Arc<Self>, calls: &[Call]) -> Result<Ticket> {
         // SAFETY: the caller's promise.
-        let number = unsafe { self.enqueue(&mut lock(&self.work), calls)? };
+        let number = unsafe { self.enqueue(&mut self.work.lock(), calls)? };
         Ok(Ticket { rank: self.clone(), number })
     }
 
@@ -275,16 +275,6 @@ impl RankState {
             Engine::Init(_) | Engine::None => return Err(self.refusal(ABORTED)),
         }
         Ok(self.issue())
-    }
-
-    /// The lock, unless another thread has it.
-    #[inline]
-    fn try_work(&self) -> Option<MutexGuard<'_, Work>> {
-        match self.work.try_lock() {
-            Ok(work) => Some(work),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
     }
 
     /// The next ticket's number, for a caller that holds the lock.
@@ -304,7 +294,7 @@ impl RankState {
         let mut parts: List<_> = parts.collect();
         // One order of locking for all threads.
         parts.sort_unstable_by_key(|&(rank, _)| std::ptr::from_ref(rank));
-        let mut guards: List<_> = parts.iter().map(|(rank, _)| lock(&rank.work)).collect();
+        let mut guards: List<_> = parts.iter().map(|(rank, _)| rank.work.lock()).collect();
         let engines =
             guards.iter_mut().zip(&parts).map(|(work, &(rank, calls))| match &mut work.engine {
                 Engine::Cuda(engine) => Ok((&mut **engine, calls)),

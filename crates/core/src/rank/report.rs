@@ -76,7 +76,8 @@ impl RankState {
     fn state(&self, has_failed: bool, is_waiting: bool) -> State {
         let flags = self.flags.load(Acquire);
         let is_busy = || {
-            self.completed.load(Acquire) < self.issued.load(Acquire) || self.try_work().is_none()
+            self.completed.load(Acquire) < self.issued.load(Acquire)
+                || self.work.try_lock().is_none()
         };
         match flags {
             _ if flags & (REVOKED | ABORTED) != 0 => State::Revoked,
@@ -93,7 +94,7 @@ impl RankState {
     /// Whom init waits for, while it is under way. Its poller lets go of the lock between polls.
     pub(super) fn joiner(&self) -> Option<Joiner> {
         for _ in (0..200).take_while(|_| self.membership.get().is_none()) {
-            if let Some(work) = self.try_work() {
+            if let Some(work) = self.work.try_lock() {
                 let Engine::Init(init) = &work.engine else { return None };
                 let host = self.settings.host_id.clone().unwrap_or_else(log::host_name);
                 let process = Process { host, pid: std::process::id() };

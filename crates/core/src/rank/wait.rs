@@ -138,7 +138,7 @@ impl Ticket {
         if self.outcome().is_some() {
             return Poll::Idle;
         }
-        let Some(mut work) = self.rank.try_work() else { return Poll::Stuck };
+        let Some(mut work) = self.rank.work.try_lock() else { return Poll::Stuck };
         self.rank.poll(&mut work, attentive)
     }
 }
