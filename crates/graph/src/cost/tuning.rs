@@ -37,7 +37,7 @@ pub(super) const HOST: Tuning = Tuning {
     channel: 0.02,
     tree_efficiency: 0.7,
     protocols: [
-        ProtocolTuning { hop: 0.0, efficiency: 0.12 },
+        ProtocolTuning { hop: 0.0, efficiency: 0.07 },
         ProtocolTuning { hop: 0.1, efficiency: 0.2 },
         ProtocolTuning { hop: 0.08, efficiency: 1.0 },
     ],
