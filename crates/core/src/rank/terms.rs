@@ -22,6 +22,7 @@ const FEW_RANKS: usize = 4;
 
 /// Every rank reads every card, so reading one allocates nothing.
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(Default))]
 pub(super) struct Card<'a> {
     /// In a split, the colour and the key. It comes first, so that it can be read alone.
     choice: Choice,
@@ -279,4 +280,20 @@ fn ranks_per_core(cards: &[Card]) -> f32 {
         (cards.len() as f64 / quotas.fold(cores, f64::min).max(1.0)) as f32
     };
     machines.values().map(crowding).fold(0.0, f32::max)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn crowding_follows_the_cores_and_the_quota_of_the_fullest_machine() {
+        let card = |kernel, cpus, quota| Card { kernel, cpus, quota, ..Card::default() };
+        let (first, second, sixteen): (&[u8], &[u8], &[u8]) = (&[1], &[0, 1], &[0xff, 0xff]);
+        assert_eq!(ranks_per_core(&[card(0, first, None), card(0, second, None)]), 1.0);
+        assert_eq!(ranks_per_core(&[card(0, first, None), card(1, first, None)]), 1.0);
+        assert_eq!(ranks_per_core(&[0, 0, 1].map(|kernel| card(kernel, first, None))), 2.0);
+        assert_eq!(ranks_per_core(&[0; 4].map(|kernel| card(kernel, sixteen, None))), 0.25);
+        assert_eq!(ranks_per_core(&[0; 4].map(|kernel| card(kernel, sixteen, Some(2.0)))), 2.0);
+    }
 }
