@@ -145,9 +145,7 @@ impl Case {
             let (sinks, bytes) = (&[result.as_mut_ptr()], result.len());
             let reducer = make(self.data, self.op, self.scalar(rank), inputs.len() as u32);
             // SAFETY: the buffers are distinct, and equally long.
-            unsafe {
-                reducer.run(&Pass { sources: &sources, sinks, bytes, pre, post, stream: None })
-            };
+            unsafe { reducer.run(&Pass { pre, post, ..Pass::new(&sources, sinks, bytes) }) };
             result
         };
         let scaled =

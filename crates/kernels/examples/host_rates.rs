@@ -48,6 +48,7 @@ fn main() {
                 pre: Some(0),
                 post: true,
                 stream: stream.then_some(0),
+                is_cold: bytes > 1 << 20,
             };
             // SAFETY: the four buffers are distinct, and as long as the largest size.
             let (ours, memcpy) = unsafe {

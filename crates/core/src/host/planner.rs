@@ -87,8 +87,8 @@ pub(super) struct Planner {
     plans: Vec<(Option<Plan>, Itinerary)>,
     numbers: HashMap<ProgramKey, u32>,
     pub programs: Vec<Program>,
-    /// From this size an output would only push other data out of the caches.
-    pub least_streamed: usize,
+    /// From this size a buffer is not in the caches, and would only push other data out of them.
+    pub least_cold: usize,
 }
 
 impl Planner {
@@ -116,7 +116,7 @@ impl Planner {
             numbers: HashMap::new(),
             programs: Vec::new(),
             // The inputs and outputs of two cores' ranks then fill the last level.
-            least_streamed: (terms.last_level_bytes as f32 / 4.0 / terms.ranks_per_core.max(1.0))
+            least_cold: (terms.last_level_bytes as f32 / 4.0 / terms.ranks_per_core.max(1.0))
                 as usize,
         })
     }

@@ -75,7 +75,8 @@ impl Stage {
             // Schedules do not provide for an all-to-all in place, but copying makes it safe.
             lends: !(is_in_place && call.signature.collective == Collective::AllToAll),
             queue,
-            streams: !is_in_place && call.output.bytes >= planner.least_streamed,
+            streams: !is_in_place && call.output.bytes >= planner.least_cold,
+            is_cold: call.input.bytes.max(call.output.bytes) >= planner.least_cold,
         };
         self.add_part(&task, &plan.first, planner, ports);
         for channel in 1..plan.choice.channels {

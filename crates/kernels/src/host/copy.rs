@@ -1,9 +1,10 @@
 //! Copies: the passes that have one source and no arithmetic.
 
 use super::Pass;
+use super::cache::{CACHE_LINE, read_ahead};
 #[cfg(target_arch = "x86_64")]
 use super::vectors::{Avx2, Avx512};
-use super::vectors::{Baseline, CACHE_LINE, Level, Vectors, fence};
+use super::vectors::{Baseline, Level, Vectors, fence};
 use std::ops::Range;
 use std::ptr;
 
@@ -73,11 +74,11 @@ pub(super) unsafe fn copy_long(level: Level, pass: &Pass) {
                 match level {
                     _ if from == to => {}
                     _ if pass.stream != Some(index) => move_lines(from, to, bytes),
-                    Level::Baseline => Baseline::stream_all(from, to, bytes),
+                    Level::Baseline => Baseline::stream_all(from, to, bytes, pass.is_cold),
                     #[cfg(target_arch = "x86_64")]
-                    Level::Avx2 => Avx2::stream_all(from, to, bytes),
+                    Level::Avx2 => Avx2::stream_all(from, to, bytes, pass.is_cold),
                     #[cfg(target_arch = "x86_64")]
-                    Level::Avx512 => Avx512::stream_all(from, to, bytes),
+                    Level::Avx512 => Avx512::stream_all(from, to, bytes, pass.is_cold),
                 }
             }
         }
@@ -111,12 +112,20 @@ unsafe fn move_lines(from: *const u8, to: *mut u8, bytes: usize) {
 
 /// The body of [`Vectors::stream_all`]: whole cache lines go past the caches, and the ends do not.
 #[inline(always)]
-pub(super) unsafe fn stream_all<V: Vectors>(from: *const u8, to: *mut u8, bytes: usize) {
+pub(super) unsafe fn stream_all<V: Vectors>(
+    from: *const u8,
+    to: *mut u8,
+    bytes: usize,
+    is_cold: bool,
+) {
     let Range { start: head, end: tail } = whole_lines(to, bytes);
     // SAFETY: the three ranges make up the caller's, and the middle one is of whole lines.
     unsafe {
         ptr::copy_nonoverlapping(from, to, head);
         for at in (head..tail).step_by(V::BYTES) {
+            if is_cold {
+                read_ahead(from.add(at), V::BYTES);
+            }
             V::stream(from.add(at), to.add(at));
         }
         ptr::copy_nonoverlapping(from.add(tail), to.add(tail), bytes - tail);
@@ -134,6 +143,8 @@ pub struct Refill {
     pub bytes: usize,
     /// Whether the first sink is written past the caches, and fenced.
     pub streams: bool,
+    /// As [`Pass::is_cold`].
+    pub is_cold: bool,
 }
 
 impl Refill {
@@ -165,7 +176,7 @@ impl Refill {
 /// The body of [`Vectors::refill`].
 #[inline(always)]
 pub(super) unsafe fn refill<V: Vectors>(refill: &Refill) {
-    let Refill { empty: (old, output), fill: (input, new), bytes, streams } = *refill;
+    let Refill { empty: (old, output), fill: (input, new), bytes, streams, is_cold } = *refill;
     let Range { start: head, end: tail } = whole_lines(output, bytes);
     // SAFETY: the three ranges make up the caller's, and each part of `old` is read before that of
     // `new` is written.
@@ -175,6 +186,10 @@ pub(super) unsafe fn refill<V: Vectors>(refill: &Refill) {
             ptr::copy_nonoverlapping(input.add(at), new.add(at), bytes);
         }
         for line in (head..tail).step_by(CACHE_LINE) {
+            if is_cold {
+                read_ahead(input.add(line), CACHE_LINE);
+                read_ahead(old.add(line), CACHE_LINE);
+            }
             let vectors = (0..CACHE_LINE / V::BYTES).map(|vector| line + vector * V::BYTES);
             for at in vectors.clone() {
                 if streams {

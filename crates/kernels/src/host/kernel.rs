@@ -4,10 +4,11 @@
 //! registers, so memory is swept once whatever their number, and a sink may be a source.
 
 use super::arithmetic::{DividedSum, Greatest, Least, Number, Operator, Product, ScaledSum, Sum};
+use super::cache::{CACHE_LINE, read_ahead};
 use super::format::{Bfloat16, E4M3, E5M2, Float16, Format};
 #[cfg(target_arch = "x86_64")]
 use super::vectors::{Avx2, Avx512};
-use super::vectors::{Baseline, CACHE_LINE, Level, Vectors, fence};
+use super::vectors::{Baseline, Level, Vectors, fence};
 use super::{Pass, Scaling};
 use ferrule_base::{DataType, OpKind};
 use std::ptr;
@@ -150,6 +151,11 @@ unsafe fn reduce_groups<V: Vectors, F: Format, O: Operator>(
 ) -> usize {
     while at + GROUP * size_of::<F::Bits>() <= pass.bytes {
         let mut group = [F::Bits::default(); GROUP];
+        if pass.is_cold {
+            for source in pass.sources {
+                read_ahead(source.wrapping_add(at), size_of_val(&group));
+            }
+        }
         // SAFETY: the group ends within the pass, and the caller has aligned what streams.
         unsafe {
             reduce_group::<V, F, O, GROUP>(pass, argument, at, &mut group);

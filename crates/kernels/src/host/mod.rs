@@ -4,6 +4,7 @@
 //! alignment or an element's position. `docs/algorithms.md` defines them.
 
 mod arithmetic;
+mod cache;
 pub mod convert;
 mod copy;
 mod format;
@@ -12,6 +13,7 @@ mod kernel;
 mod tests;
 mod vectors;
 
+pub use cache::{Intent, prefetch};
 pub use copy::{Refill, copy_bytes};
 use ferrule_base::{DataType, OpKind};
 use kernel::Kernel;
@@ -32,6 +34,16 @@ pub struct Pass<'a> {
     pub post: bool,
     /// The sink to write past the caches. Those stores are fenced before the pass returns.
     pub stream: Option<usize>,
+    /// Whether some source is unlikely to be in any cache. Reading ahead slows one that is.
+    pub is_cold: bool,
+}
+
+impl<'a> Pass<'a> {
+    /// A pass within the caches, with no pre- or post-step.
+    #[inline(always)]
+    pub fn new(sources: &'a [*const u8], sinks: &'a [*mut u8], bytes: usize) -> Self {
+        Self { sources, sinks, bytes, pre: None, post: false, stream: None, is_cold: false }
+    }
 }
 
 /// What an operator does besides combining two values. None has both steps.

@@ -153,7 +153,7 @@ fn compare_a_random_pass(random: &mut Random, data: DataType, op: OpKind) {
     let scaling = scaling(data, op, random.element(data), ranks);
     let pre = Some(random.below(sources + 1)).filter(|source| *source < sources);
     let stream = Some(random.below(sinks + 1)).filter(|sink| *sink < sinks);
-    let post = random.below(2) == 0;
+    let (post, is_cold) = (random.below(2) == 0, random.below(2) == 0);
 
     let (room, grain) = (count * size + 128, [1, size][random.below(2)]);
     let mut starts: Vec<_> = (0..sources + sinks)
@@ -189,7 +189,7 @@ fn compare_a_random_pass(random: &mut Random, data: DataType, op: OpKind) {
         let addresses: Vec<_> = starts.iter().map(|start| base.wrapping_add(*start)).collect();
         let readable: Vec<_> = addresses[..sources].iter().map(|at| at.cast_const()).collect();
         let (sinks, bytes) = (&addresses[sources..], count * size);
-        let pass = Pass { sources: &readable, sinks, bytes, pre, post, stream };
+        let pass = Pass { sources: &readable, sinks, bytes, pre, post, stream, is_cold };
         // SAFETY: the buffers lie within `memory`, apart or exactly on one another.
         unsafe {
             if sources == 1
@@ -231,7 +231,9 @@ fn long_copies_reach_every_sink_and_nothing_else() {
         starts.iter().for_each(|&to| expected.copy_within(starts[0]..starts[0] + bytes, to));
         let all = Vec::from_iter(starts.iter().map(|&at| memory.as_mut_ptr().wrapping_add(at)));
         let (sinks, stream) = (&all[random.below(2)..], Some(random.below(5)));
-        let pass = Pass { sources: &[all[0]], sinks, bytes, pre: None, post: false, stream };
+        let sources = &[all[0].cast_const()];
+        let pass =
+            Pass { stream, is_cold: random.below(2) == 0, ..Pass::new(sources, sinks, bytes) };
         // SAFETY: the buffers lie within `memory`, apart or exactly on one another.
         unsafe { Reducer::COPY.run(&pass) };
         assert!(memory == expected, "{starts:?} {pass:?}");
@@ -253,8 +255,13 @@ fn a_refill_makes_both_copies_at_every_level_and_writes_nothing_else() {
         expected.copy_within(input..input + bytes, new);
         let start = memory.as_mut_ptr();
         let at = |offset| start.wrapping_add(offset);
-        let refill =
-            Refill { empty: (at(old), at(output)), fill: (at(input), at(new)), bytes, streams };
+        let refill = Refill {
+            empty: (at(old), at(output)),
+            fill: (at(input), at(new)),
+            bytes,
+            streams,
+            is_cold: random.below(2) == 0,
+        };
         // SAFETY: the buffers lie within `memory`, and apart but for the slot.
         unsafe { refill.run_at(level) };
         assert!(memory == expected, "{level:?} {refill:?}");
@@ -288,7 +295,7 @@ fn reduce(reducer: Reducer, data: DataType, inputs: &[u64]) -> u64 {
     let mut result = 0u64;
     let sources: Vec<_> = inputs.iter().map(|input| std::ptr::from_ref(input).cast()).collect();
     let (sinks, bytes) = (&[(&raw mut result).cast()], data.size());
-    let pass = Pass { sources: &sources, sinks, bytes, pre: Some(0), post: true, stream: None };
+    let pass = Pass { pre: Some(0), post: true, ..Pass::new(&sources, sinks, bytes) };
     // SAFETY: each buffer is a distinct `u64`.
     unsafe { reducer.run(&pass) };
     result

@@ -7,8 +7,6 @@ use super::{Pass, Refill};
 use super::{copy, kernel};
 use std::sync::LazyLock;
 
-pub(super) const CACHE_LINE: usize = 64;
-
 /// A set of vector instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -57,7 +55,7 @@ pub(super) trait Vectors: Sized {
     unsafe fn reduce<F: Format, O: Operator>(pass: &Pass, argument: u64);
 
     /// [`copy::stream_all`], compiled for this level. [`fence`] must follow.
-    unsafe fn stream_all(from: *const u8, to: *mut u8, bytes: usize);
+    unsafe fn stream_all(from: *const u8, to: *mut u8, bytes: usize, is_cold: bool);
 
     /// [`copy::refill`], compiled for this level.
     unsafe fn refill(refill: &Refill);
@@ -103,9 +101,9 @@ macro_rules! level {
         }
 
         $(#[target_feature(enable = $features)])?
-        unsafe fn stream_all(from: *const u8, to: *mut u8, bytes: usize) {
+        unsafe fn stream_all(from: *const u8, to: *mut u8, bytes: usize, is_cold: bool) {
             // SAFETY: as the caller promises.
-            unsafe { copy::stream_all::<Self>(from, to, bytes) }
+            unsafe { copy::stream_all::<Self>(from, to, bytes, is_cold) }
         }
 
         $(#[target_feature(enable = $features)])?

@@ -163,7 +163,7 @@ impl Job {
         self.sources.clear();
         self.sources.extend(self.members.iter().map(|one| one.inbox[Header::BYTES..].as_ptr()));
         let (sources, sinks) = (&self.sources, &[result[Header::BYTES..].as_mut_ptr()]);
-        let pass = Pass { sources, sinks, bytes, pre: None, post: false, stream: None };
+        let pass = Pass::new(sources, sinks, bytes);
         // SAFETY: each inbox and the result hold `bytes` after their headers, and are apart.
         unsafe { Reducer::new(data, op, 0, 1).run(&pass) };
 

@@ -21,9 +21,9 @@
 use super::spares::Spares;
 use super::sync::{AtomicU32, AtomicU64, BODIES, Plain, SLOTS, yield_now};
 use crate::Slice;
-use crate::shm::cache::{Intent, prefetch};
 use ferrule_base::step::MIN_SLOTS;
 use ferrule_base::{Fingerprint, Protocol};
+use ferrule_kernels::host::{Intent, prefetch};
 use std::cell::UnsafeCell;
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};

@@ -1,7 +1,6 @@
 //! Links through shared memory.
 
 mod buffer;
-mod cache;
 mod fifo;
 mod loans;
 mod segment;

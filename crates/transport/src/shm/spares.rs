@@ -6,7 +6,7 @@
 //! goes back and forth and each line moves once a slice instead of twice. Where it flows one way,
 //! the spares gather at the receiver, and the sender uses its FIFO's own bodies.
 
-use super::cache::{Intent, prefetch};
+use ferrule_kernels::host::{Intent, prefetch};
 
 /// One for each end to start with.
 pub(super) const SPARES: usize = 2;

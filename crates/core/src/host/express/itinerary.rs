@@ -230,15 +230,7 @@ impl Leg {
                     }
                     let (from, slot) = (journey.input(from), port.link.slot(bytes, protocol));
                     if bytes >= LEAST_STREAMED && port.link.has_cold_slot() {
-                        let pass = Pass {
-                            sources: &[from],
-                            sinks: &[slot],
-                            bytes,
-                            pre: None,
-                            post: false,
-                            stream: None,
-                        };
-                        port.stores.fill(&Reducer::COPY, &pass, 0);
+                        port.stores.fill(&Reducer::COPY, &Pass::new(&[from], &[slot], bytes), 0);
                     } else {
                         copy_bytes(from, slot, bytes);
                     }
@@ -266,12 +258,9 @@ impl Leg {
                     let sources = &if is_own_first { [own, slice] } else { [slice, own] };
                     let sinks = &[journey.output(to)];
                     journey.reducer.run(&Pass {
-                        sources,
-                        sinks,
-                        bytes,
                         pre: *pre,
                         post: *post,
-                        stream: None,
+                        ..Pass::new(sources, sinks, bytes)
                     });
                     port.link.release().map_err(|error| (peer, Fault::Link(error)))?;
                 }
@@ -346,12 +335,9 @@ impl Leg {
             let sources = std::slice::from_raw_parts(from.as_ptr().cast(), sources.len());
             let sinks = std::slice::from_raw_parts(to.as_ptr().cast(), sinks.len());
             journey.reducer.run(&Pass {
-                sources,
-                sinks,
-                bytes,
                 pre: *pre,
                 post: *post,
-                stream: None,
+                ..Pass::new(sources, sinks, bytes)
             });
         }
 

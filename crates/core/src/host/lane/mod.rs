@@ -1,14 +1,15 @@
 //! Walking one lane of a schedule: the host executor's inner loop.
 
+mod lending;
+mod operands;
 mod turnaround;
 
 use super::planner::{Part, Program};
 use super::ports::{Blamed, Fault, IN, OUT, Port, Ports};
-use super::stores::LEAST_STREAMED;
 use crate::Result;
 use ferrule_base::step::{self, Operand, Place, Step};
 use ferrule_base::{Fingerprint, Protocol};
-use ferrule_kernels::host::{Pass, Reducer};
+use ferrule_kernels::host::Reducer;
 use std::ptr;
 
 /// Steps that a lane may run before the others, and the abort flag, get a look in.
@@ -29,6 +30,8 @@ pub(super) struct Task {
     pub lends: bool,
     /// Whether the output is written past the caches.
     pub streams: bool,
+    /// Whether the buffers are too large to be in the caches.
+    pub is_cold: bool,
     /// For a send or receive, its stage's queue of those to the same peer.
     pub queue: Option<usize>,
 }
@@ -255,197 +258,11 @@ impl Lane {
         self.close(at, loan, ports).map(|()| true)
     }
 
-    /// Has a slice that would only be copied to the output arrive there, where its link can do that.
-    fn wish(&self, at: &Position<'_>, ports: &mut [Port], workspace: &mut Workspace) {
-        if let [Operand { place: Place::Peer, index, .. }] = *at.sources
-            && let port = &mut ports[at.program.ports[index as usize].0 as usize]
-            && port.link.is_network()
-            && self.has_turn(port, index as usize, IN, workspace)
-            && at.step.span == 1
-            && !(at.step.post && self.task.reducer.has_post())
-            && let Some(output) = at.sinks.iter().find(|sink| sink.place == Place::Output)
-        {
-            let to = ptr::with_exposed_provenance_mut(self.address(at, output, 0, workspace));
-            // SAFETY: the step is free to write that chunk as soon as the slice has come.
-            unsafe { port.link.wish(self.task.stamp, to, at.bytes) };
-        }
-    }
-
-    /// The address of a local operand's chunk for piece `piece` of the step.
-    #[inline]
-    fn address(
-        &self,
-        at: &Position<'_>,
-        operand: &Operand,
-        piece: usize,
-        workspace: &mut Workspace,
-    ) -> usize {
-        let (geometry, block) = (&self.part.geometry, u64::from(at.blocks[piece]));
-        let offset = geometry.start + self.round * geometry.chunk;
-        match operand.place {
-            Place::Input => {
-                self.task.input.wrapping_add((block * geometry.input_stride + offset) as usize)
-            }
-            Place::Output => {
-                self.task.output.wrapping_add((block * geometry.output_stride + offset) as usize)
-            }
-            Place::Scratch => {
-                let chunk = (operand.index + self.repetition * at.step.span) as usize + piece;
-                let start = self.scratch + chunk * geometry.chunk as usize;
-                workspace.scratch.as_mut_ptr().expose_provenance() + start
-            }
-            Place::Peer => unreachable!("a connection has no address of its own"),
-        }
-    }
-
     /// Whether the operator's pre- or post-step changes what the step moves.
     #[inline]
     fn scales(&self, at: &Position<'_>) -> bool {
         let reducer = &self.task.reducer;
         at.step.pre && reducer.has_pre() || at.step.post && reducer.has_post()
-    }
-
-    /// Where the step's result will lie for peers to read in place, if they may.
-    #[inline]
-    fn loan(&self, at: &Position<'_>, workspace: &mut Workspace) -> Option<usize> {
-        let Task { is_in_place, lends, .. } = &self.task;
-        if at.bytes < ferrule_transport::LEAST_LOAN || at.step.span > 1 || !lends {
-            return None;
-        }
-        let is_unchanged = !self.scales(at);
-        let output = at.sinks.iter().find(|sink| sink.place == Place::Output);
-        let place = match (at.sources, output) {
-            // Nothing ever overwrites an input that is not also the output.
-            ([input @ Operand { place: Place::Input, .. }], _) if is_unchanged && !is_in_place => {
-                input
-            }
-            _ if !at.step.lend => return None,
-            (_, Some(output)) => output,
-            ([source], None) if is_unchanged => source,
-            _ => return None,
-        };
-        Some(self.address(at, place, 0, workspace))
-    }
-
-    /// Whether the port's peer is to read the step's result at `loan`.
-    #[inline]
-    fn lends_to(&self, port: &mut Port, at: &Position<'_>, loan: Option<usize>) -> bool {
-        loan.is_some_and(|loan| {
-            !(port.link.has_warm_slot() && self.would_rather_copy(at))
-                && port.link.can_lend(ptr::with_exposed_provenance(loan), at.bytes)
-        })
-    }
-
-    /// Whether the step's result lies in memory that the call writes, and goes to only one peer,
-    /// who sends as much back.
-    fn would_rather_copy(&self, at: &Position<'_>) -> bool {
-        let is_input = matches!(at.sources, [Operand { place: Place::Input, .. }]);
-        let is_exchange = at.program.ports.iter().all(|(_, slices)| slices[IN] == slices[OUT]);
-        (self.task.is_in_place || !is_input) && is_exchange && at.peers(at.sinks).count() == 1
-    }
-
-    /// Finds the first piece of each operand, checking that each slice belongs to this call.
-    #[inline]
-    fn open(
-        &self,
-        at: &Position<'_>,
-        loan: Option<usize>,
-        ports: &mut [Port],
-        workspace: &mut Workspace,
-    ) -> Blamed<()> {
-        workspace.sources.clear();
-        for source in at.sources {
-            let address = if source.place == Place::Peer {
-                let number = at.program.ports[source.index as usize].0;
-                let slice = ports[number as usize].take(self.task.stamp, at.bytes);
-                slice.map_err(|fault| (number, fault))?.expose_provenance()
-            } else {
-                self.address(at, source, 0, workspace)
-            };
-            workspace.sources.push(address);
-        }
-        workspace.sinks.clear();
-        workspace.cold = None;
-        for sink in at.sinks {
-            let address = if sink.place == Place::Peer {
-                let number = at.program.ports[sink.index as usize].0;
-                let port = &mut ports[number as usize];
-                port.is_lending = self.lends_to(port, at, loan);
-                if port.is_lending {
-                    continue;
-                }
-                if at.bytes >= LEAST_STREAMED && port.link.has_cold_slot() {
-                    workspace.cold = Some((workspace.sinks.len(), number));
-                }
-                port.link.slot(at.bytes, self.task.protocol).expose_provenance()
-            } else {
-                let address = self.address(at, sink, 0, workspace);
-                // The slice has arrived where it belongs.
-                if workspace.sources == [address] && at.sources[0].place == Place::Peer {
-                    continue;
-                }
-                address
-            };
-            workspace.sinks.push(address);
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn reduce(&self, at: &Position<'_>, ports: &mut [Port], workspace: &mut Workspace) {
-        let find = |operands: &[Operand], place| {
-            operands.iter().position(|operand| operand.place == place)
-        };
-        let pre = if at.step.pre && self.task.reducer.has_pre() {
-            find(at.sources, Place::Input)
-        } else {
-            None
-        };
-        for (piece, &block) in at.blocks.iter().enumerate() {
-            if piece > 0 {
-                self.next_piece(at, piece, workspace);
-            }
-            let (_, bytes) = self.part.geometry.chunk(block, self.round);
-            if bytes == 0 || workspace.sinks.is_empty() {
-                continue;
-            }
-            // Not where a peer is about to read it back.
-            let has_all_sinks = workspace.sinks.len() == at.sinks.len();
-            let stream = if self.task.streams && has_all_sinks {
-                find(at.sinks, Place::Output)
-            } else {
-                None
-            };
-            // SAFETY: addresses and pointers have one layout. The geometry keeps each chunk within
-            // its buffer, which the submitter vouched for, or within its slot or scratch; and the
-            // checker proves that no two operands overlap in part or race.
-            unsafe {
-                let sources = &*(ptr::from_ref(&workspace.sources[..]) as *const [*const u8]);
-                let sinks = &*(ptr::from_ref(&workspace.sinks[..]) as *const [*mut u8]);
-                let pass =
-                    Pass { sources, sinks, bytes: bytes as usize, pre, post: at.step.post, stream };
-                match workspace.cold.filter(|_| stream.is_none()) {
-                    Some((slot, number)) => {
-                        ports[number as usize].stores.fill(&self.task.reducer, &pass, slot)
-                    }
-                    None => self.task.reducer.run(&pass),
-                }
-            }
-        }
-    }
-
-    /// Moves each operand on to piece `piece`. Steps with several pieces lend nothing.
-    fn next_piece(&self, at: &Position<'_>, piece: usize, workspace: &mut Workspace) {
-        let next = |operand: &Operand, last: usize, workspace: &mut Workspace| match operand.place {
-            Place::Peer => last + self.part.geometry.chunk as usize,
-            _ => self.address(at, operand, piece, workspace),
-        };
-        for (index, source) in at.sources.iter().enumerate() {
-            workspace.sources[index] = next(source, workspace.sources[index], workspace);
-        }
-        for (index, sink) in at.sinks.iter().enumerate() {
-            workspace.sinks[index] = next(sink, workspace.sinks[index], workspace);
-        }
     }
 
     /// Frees the slices that were read, first, so that those sent can carry the news, and moves on.

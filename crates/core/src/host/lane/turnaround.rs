@@ -81,6 +81,7 @@ impl Turnaround<'_> {
             fill: (ptr::with_exposed_provenance(input), port.link.slot(bytes, lane.task.protocol)),
             bytes,
             streams: lane.task.streams,
+            is_cold: lane.task.is_cold,
         };
         // SAFETY: as in `Lane::reduce`. The chunks are of different rounds, so do not overlap.
         unsafe { refill.run() };

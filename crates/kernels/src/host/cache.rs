@@ -1,9 +1,14 @@
 //! Hints to the CPU's caches, which change nothing but speed.
 
-const LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 
-#[derive(Clone, Copy)]
-pub(super) enum Intent {
+/// How far ahead of a sweep its sources are fetched: enough lines to cover a trip to memory.
+const READ_AHEAD: usize = 2 << 10;
+
+/// What lines are fetched for.
+#[derive(Clone, Copy, Debug)]
+pub enum Intent {
+    /// Other cores keep their copies.
     Read,
     /// Takes the lines away from other cores as well.
     Write,
@@ -11,10 +16,17 @@ pub(super) enum Intent {
 
 /// Starts fetching the `bytes` from `place`, which begins a cache line.
 #[inline(always)]
-pub(super) fn prefetch<T>(place: *const T, bytes: usize, intent: Intent) {
-    for line in 0..bytes.div_ceil(LINE) {
-        prefetch_line(place.cast::<u8>().wrapping_add(line * LINE), intent);
+pub fn prefetch<T>(place: *const T, bytes: usize, intent: Intent) {
+    for line in 0..bytes.div_ceil(CACHE_LINE) {
+        prefetch_line(place.cast::<u8>().wrapping_add(line * CACHE_LINE), intent);
     }
+}
+
+/// Starts fetching what a sweep will read soon after the `bytes` from `place`. The CPU's own
+/// prefetcher stops at the end of each page.
+#[inline(always)]
+pub(super) fn read_ahead(place: *const u8, bytes: usize) {
+    prefetch(place.wrapping_add(READ_AHEAD), bytes, Intent::Read);
 }
 
 #[cfg(target_arch = "x86_64")]
