@@ -8,6 +8,7 @@ mod mpi;
 mod placement;
 mod report;
 mod suite;
+mod summary;
 mod torch;
 
 use crate::{dist, shell};
@@ -20,6 +21,7 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::process::Output;
 use std::{fs, thread};
+use summary::Summary;
 
 #[derive(clap::Args)]
 #[command(after_help = "Example: cargo xtask compare --ranks 4 --sizes 8,1M --peers openmpi,mpich")]
@@ -30,10 +32,13 @@ pub(crate) struct Args {
     #[arg(long, value_enum, value_delimiter = ',', num_args = 0.., default_values_t = Peer::USUAL)]
     peers: Vec<Peer>,
     /// Run each job of docs/performance.md, and end with a table of their ratios
-    #[arg(long, conflicts_with_all = ["ranks", "transport", "collective", "mem_alloc"])]
+    #[arg(long, group = "table", conflicts_with_all = ["ranks", "transport", "collective", "mem_alloc"])]
     suite: bool,
-    /// Plot the suite's ratios into this file
-    #[arg(long, value_name = "FILE", requires = "suite")]
+    /// Run nothing, and give that table for what earlier runs printed with --json
+    #[arg(long, value_name = "FILE", num_args = 1.., group = "table", conflicts_with = "torch")]
+    summarize: Vec<PathBuf>,
+    /// Plot the table into this file
+    #[arg(long, value_name = "FILE", requires = "table")]
     svg: Option<PathBuf>,
     /// Time all-reduce and a DDP step through torch.distributed, beside Gloo
     #[arg(long, conflicts_with_all = ["suite", "peers", "transport", "collective", "inputs", "mem_alloc"])]
@@ -101,6 +106,11 @@ pub(crate) fn run(args: Args) -> Result<()> {
     if args.torch {
         return torch::run(args.job, args.json);
     }
+    if !args.summarize.is_empty() {
+        let summary = Summary::read(&args.summarize)?;
+        print!("{summary}");
+        return args.svg.map_or(Ok(()), |file| summary.plot(&file));
+    }
     let dist = dist::build()?;
     if args.suite {
         return suite::run(&dist, &args);
@@ -123,7 +133,7 @@ fn race(dist: &Path, job: Job, peers: &[Peer]) -> Result<Report> {
     ensure!(contenders.len() > 1 || peers.is_empty(), "no peer can run here");
 
     let timings = contenders.iter().map(|one| Timings::new(&one.name, &one.version)).collect();
-    let mut report = Report { job, timings };
+    let mut report = Report::new(job, timings);
     for repetition in 0..report.job.repetitions as usize {
         // Each repetition starts with another library, so that none always runs first.
         for index in (0..contenders.len()).map(|turn| (turn + repetition) % contenders.len()) {
@@ -132,9 +142,8 @@ fn race(dist: &Path, job: Job, peers: &[Peer]) -> Result<Report> {
             }
             progress(repetition, report.job.repetitions, &contenders[index].name);
             match time(&contenders[index], &report.job) {
-                Ok(turn) => report.timings[index].add(turn),
                 Err(error) if index == 0 => return Err(error.context("Ferrule failed")),
-                Err(error) => report.timings[index].failure = Some(format!("{error:#}")),
+                turn => report.add(index, turn),
             }
         }
     }

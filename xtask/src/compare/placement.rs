@@ -4,7 +4,7 @@
 //! moves them every few seconds. So the timing loop passes a cache line between ranks 0 and 1 on
 //! either side of each batch, and batches are sorted by how long that took.
 
-/// A round trip is far from this many times the quickest that was seen.
+/// A round trip is far from this many times a quick one.
 const FAR: f64 = 2.2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,8 +38,8 @@ impl Batch {
     }
 
     /// `None` if the cores moved meanwhile.
-    pub(super) fn placement(&self, quickest_trip: f64) -> Option<Placement> {
-        match self.round_trips.map(|trip| trip > FAR * quickest_trip) {
+    pub(super) fn placement(&self, quick_trip: f64) -> Option<Placement> {
+        match self.round_trips.map(|trip| trip > FAR * quick_trip) {
             [false, false] => Some(Placement::Near),
             [true, true] => Some(Placement::Far),
             _ => None,

@@ -3,6 +3,7 @@
 use super::contenders::FLOOR;
 use super::placement::{Batch, Placement};
 use super::{Job, Transport};
+use anyhow::Result;
 use serde_json::{Value, json};
 use std::fmt;
 use std::ops::Range;
@@ -20,7 +21,7 @@ pub(super) struct Timings {
     /// For each size, the batches of all turns.
     batches: Vec<Vec<Batch>>,
     /// Why it dropped out. None of its times count then.
-    pub(super) failure: Option<String>,
+    failure: Option<String>,
 }
 
 impl Timings {
@@ -46,6 +47,14 @@ impl Timings {
     }
 }
 
+/// The round trip that a twentieth of all beat. The very quickest may be a freak.
+fn quick_trip(timings: &[Timings]) -> f64 {
+    let batches = timings.iter().flat_map(|timings| timings.batches.iter().flatten());
+    let mut trips = Vec::from_iter(batches.flat_map(|batch| batch.round_trips));
+    trips.sort_by(f64::total_cmp);
+    trips.get(trips.len() / 20).copied().unwrap_or_default()
+}
+
 fn geometric_mean(values: impl ExactSizeIterator<Item = Option<f64>>) -> Option<f64> {
     let count = Some(values.len() as f64).filter(|&count| count > 0.0)?;
     Some((values.map(|value| value.map(f64::ln)).sum::<Option<f64>>()? / count).exp())
@@ -60,10 +69,24 @@ pub(super) fn median(mut values: Vec<f64>) -> Option<f64> {
 pub(super) struct Report {
     pub(super) job: Job,
     /// Ferrule's come first.
-    pub(super) timings: Vec<Timings>,
+    timings: Vec<Timings>,
+    quick_trip: f64,
 }
 
 impl Report {
+    pub(super) fn new(job: Job, timings: Vec<Timings>) -> Self {
+        Self { job, quick_trip: quick_trip(&timings), timings }
+    }
+
+    /// Adds one turn of a contender's: its batches for each size, or why it failed.
+    pub(super) fn add(&mut self, contender: usize, turn: Result<Vec<Vec<Batch>>>) {
+        match turn {
+            Ok(turn) => self.timings[contender].add(turn),
+            Err(error) => self.timings[contender].failure = Some(format!("{error:#}")),
+        }
+        self.quick_trip = quick_trip(&self.timings);
+    }
+
     fn sizes(&self) -> Range<usize> {
         0..self.job.sizes.0.len()
     }
@@ -75,9 +98,8 @@ impl Report {
         size: usize,
         placement: Placement,
     ) -> Vec<&'a Batch> {
-        let all = self.timings.iter().flat_map(|timings| timings.batches.iter().flatten());
-        let quickest = all.flat_map(|batch| batch.round_trips).fold(f64::INFINITY, f64::min);
-        timings.batches(size).filter(|batch| batch.placement(quickest) == Some(placement)).collect()
+        let is_there = |batch: &&Batch| batch.placement(self.quick_trip) == Some(placement);
+        timings.batches(size).filter(is_there).collect()
     }
 
     /// The placements in which all contenders that are still in can be compared.
@@ -117,7 +139,7 @@ impl Report {
     }
 
     /// The fastest peer's time over ours.
-    pub(super) fn ratio(&self, size: usize) -> Option<f64> {
+    fn ratio(&self, size: usize) -> Option<f64> {
         self.ratio_in(size, &self.placements(size))
     }
 
@@ -137,7 +159,7 @@ impl Report {
         median(batches.map(|batch| batch.round_trips[0]).collect()).filter(|&trip| trip > 0.0)
     }
 
-    pub(super) fn geometric_mean(&self) -> Option<f64> {
+    fn geometric_mean(&self) -> Option<f64> {
         geometric_mean(self.sizes().map(|size| self.ratio(size)))
     }
 
@@ -272,7 +294,7 @@ mod tests {
 
     fn report(sizes: &str, timings: Vec<Timings>) -> Report {
         let words = Job::augment_args(Command::new("x")).get_matches_from(["x", "--sizes", sizes]);
-        Report { job: Job::from_arg_matches(&words).unwrap(), timings }
+        Report::new(Job::from_arg_matches(&words).unwrap(), timings)
     }
 
     fn timings<const N: usize>(name: &str, runs: &[[f64; N]]) -> Timings {
@@ -293,7 +315,8 @@ mod tests {
     #[test]
     fn libraries_are_compared_only_in_placements_that_all_have_met() {
         let (near, far, moving) = ([0.1, 0.12], [0.4, 0.35], [0.1, 0.4]);
-        let ours = || placed("ours", &[(20, 1.0, near), (3, 4.0, far), (9, 99.0, moving)]);
+        let freak = (1, 1.0, [0.03, 0.1]);
+        let ours = || placed("ours", &[freak, (20, 1.0, near), (3, 4.0, far), (9, 99.0, moving)]);
         let both = report("8", vec![ours(), placed("a", &[(3, 2.0, near), (20, 2.0, far)])]);
         assert_eq!(Placement::ALL.map(|one| both.placed_ratio(0, one)), [Some(2.0), Some(0.5)]);
         assert!((both.ratio(0).unwrap() - 1.0).abs() < 1e-9);

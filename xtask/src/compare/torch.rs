@@ -28,7 +28,7 @@ pub(super) fn run(job: Job, as_json: bool) -> Result<()> {
         Ok(timings)
     };
     let timings = vec![timings("Ferrule", env!("CARGO_PKG_VERSION"))?, timings("Gloo", "")?];
-    let report = Report { job, timings };
+    let report = Report::new(job, timings);
     if as_json {
         let (torch, ddp) = (&times["torch"], &times["ddp_ms"]);
         println!("{:#}", json!({"torch": torch, "all_reduce": report.json(), "ddp_step_ms": ddp}));
