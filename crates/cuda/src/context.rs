@@ -2,6 +2,21 @@
 
 use crate::sys::{self, Api, Handle};
 use crate::{Device, Result, unless};
+use std::cell::Cell;
+
+thread_local! {
+    /// The context of this thread's innermost [`Context::enter`], or 0.
+    static ENTERED: Cell<Handle> = const { Cell::new(0) };
+}
+
+/// Puts the outer value of [`ENTERED`] back.
+struct Entered(Handle);
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        ENTERED.set(self.0);
+    }
+}
 
 /// A context on one device.
 #[derive(Clone, Copy)]
@@ -36,10 +51,14 @@ impl Context {
         unsafe { self.api().cuCtxSetCurrent(self.handle) }
     }
 
-    /// Runs `work` with this context current. Every method does so itself; doing it once around
-    /// several saves the switches.
+    /// Runs `work`, which must not [make another current](Self::make_current), with this context
+    /// current. Every method does so itself; doing it once around several saves their driver calls.
     #[inline]
     pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let outer = Entered(ENTERED.replace(self.handle));
+        if outer.0 == self.handle {
+            return work();
+        }
         let (api, mut current) = (self.api(), 0);
         // SAFETY: the pointer is to a local.
         unsafe { api.cuCtxGetCurrent(&mut current) }?;

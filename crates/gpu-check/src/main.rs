@@ -2,6 +2,7 @@
 //! CUDA driver, so the same program runs in CI on the simulator and in the bundle on real GPUs.
 
 mod calls;
+mod counts;
 mod crew;
 mod faults;
 mod groups;
@@ -92,6 +93,8 @@ enum Check {
     Mismatch,
     /// A rank that leaves early, or never calls, is named
     Absence,
+    /// No check: print the instructions, memory traffic and driver calls that the simulator counts
+    Counts,
 }
 
 fn main() -> Result<()> {
@@ -185,6 +188,7 @@ fn run(args: &Args, id: &UniqueId, ranks: std::ops::Range<u32>) -> Result<()> {
             Check::Abort => faults::abort(&crew),
             Check::Mismatch => faults::mismatch(&crew),
             Check::Absence => faults::absence(&crew),
+            Check::Counts => counts::print(&crew),
         };
         // Not returned: freeing the buffers would wait for any kernel that is still spinning.
         outcome.with_context(|| format!("{check:?} failed")).unwrap_or_else(|error| fail(&error));

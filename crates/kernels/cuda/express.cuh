@@ -54,7 +54,8 @@ INLINE bool await_packs(const Express& express, const Position& position, u64 sl
   u64 addresses[EXPRESS_RANKS];
   u32 flags[EXPRESS_RANKS];
   for (u32 source = 0; source < EXPRESS_RANKS; source++) {
-    addresses[source] = __shfl_sync(WARP, slot, express.lane_of(source)) + threadIdx.x * 2 * PACK;
+    addresses[source] =
+        __shfl_sync(WARP, slot, express.lane_of(source)) + ll_offset(threadIdx.x * PACK);
     flags[source] = __shfl_sync(WARP, flag, express.lane_of(source));
   }
   const u32 awaited = has_data ? ((2 << express.peers) - 1) & ~(1 << express.rank) : 0;
@@ -65,7 +66,7 @@ INLINE bool await_packs(const Express& express, const Position& position, u64 sl
     for (u32 source = 0; source < EXPRESS_RANKS; source++) {
       const bool wanted = awaited >> source & 1;
       peek_pack_if(wanted, addresses[source], packs[source]);
-      peek_pack_if(wanted, addresses[source] + PACK, rest[source]);
+      peek_pack_if(wanted, addresses[source] + LL_APART, rest[source]);
     }
     u32 late = NOBODY;
     if (lacks_header) {
@@ -116,7 +117,7 @@ INLINE void express(const Launch& launch) {
     }
 #pragma unroll 1
     for (u32 lane = 0; lane < express.peers; lane++) {
-      const u64 address = __shfl_sync(WARP, slot, lane) + 2 * offset;
+      const u64 address = __shfl_sync(WARP, slot, lane) + ll_offset(offset);
       const u32 mark = __shfl_sync(WARP, flag, lane);
       if (bytes) send_ll(address, mark, own);
     }

@@ -59,7 +59,11 @@ struct Turn {
   }
 };
 
-// LL spreads a pack over four words, each with 4 bytes of data under the flag.
+// LL spreads a pack over four words, each with 4 bytes of data under the flag. The first two and
+// the last two are a line apart, so that a warp's access fills whole lines.
+constexpr u32 LL_APART = 128;
+INLINE u32 ll_offset(u32 offset) { return offset + offset / LL_APART * LL_APART; }
+
 INLINE bool unpack_ll(Pack& pack, Pack rest, u32 flag) {
   u64 mark = u64(flag) << 32;
   u64 others = (pack.low ^ mark) | (pack.high ^ mark) | (rest.low ^ mark) | (rest.high ^ mark);
@@ -70,7 +74,7 @@ INLINE bool unpack_ll(Pack& pack, Pack rest, u32 flag) {
 INLINE void send_ll(u64 address, u32 flag, Pack pack) {
   u64 mark = u64(flag) << 32;
   post_pack(address, {mark | u32(pack.low), mark | pack.low >> 32});
-  post_pack(address + PACK, {mark | u32(pack.high), mark | pack.high >> 32});
+  post_pack(address + LL_APART, {mark | u32(pack.high), mark | pack.high >> 32});
 }
 
 // LL128 counts on a converged warp's 128 bytes crossing NVLink as one, which PTX does not promise.
@@ -231,8 +235,8 @@ INLINE bool receive(const End* ends, u32 count, Spot spot, bool lines, Pack* pac
       if (end.wire == SIMPLE) {
         packs[i] = load_part(end.address + spot.offset, spot.bytes);
       } else if (end.wire == LL) {
-        packs[i] = peek_pack(end.address + 2 * spot.offset);
-        rest[i] = peek_pack(end.address + 2 * spot.offset + PACK);
+        packs[i] = peek_pack(end.address + ll_offset(spot.offset));
+        rest[i] = peek_pack(end.address + ll_offset(spot.offset) + LL_APART);
       } else {
         __syncwarp();
         packs[i] = peek_pack(end.address + spot.place * PACK);
@@ -303,7 +307,7 @@ INLINE bool sweep_packs(const Recipe& recipe, bool lines, bool tiled) {
 #pragma unroll 1
     for (u32 sink = recipe.sources; sink < recipe.width; sink++) {
       const End end = turn.ends[sink];
-      if (end.wire == LL) send_ll(end.address + 2 * offset, end.flag, packs[0]);
+      if (end.wire == LL) send_ll(end.address + ll_offset(offset), end.flag, packs[0]);
       else if (end.wire == SIMPLE) store_part(end.address + offset, spot.bytes, packs[0]);
       else if (end.wire == LL128) send_ll128(end.address + place * PACK, end.flag, packs[0]);
     }

@@ -43,6 +43,17 @@ fn small_sums_take_the_express_kernel_and_give_the_hosts_bits() {
 }
 
 #[test]
+fn every_protocol_stores_whole_lines_and_a_launch_makes_few_driver_calls() {
+    let text = passes("NCCL_MAX_NCHANNELS=2 --mode processes --bytes 524288 counts");
+    // Each KiB is stored once in the output, as 8 lines, and once on the wire.
+    for (protocol, wire) in [("Simple ", 8.0), ("LL128 ", 8.0 / 7.0 * 8.0), ("LL ", 16.0)] {
+        let row = text.lines().find_map(|line| line.strip_prefix(protocol)).expect(protocol);
+        let row = Vec::from_iter(row.split_whitespace().map(|word| word.parse::<f64>().unwrap()));
+        assert!((1.0..1.1).contains(&(row[2] / (8.0 + wire))) && row[4] <= 7.0, "{text}");
+    }
+}
+
+#[test]
 fn the_express_kernel_and_the_general_one_work_together() {
     let machine = "FERRULE_SIM_COUNTERS=1 FERRULE_SIM_WEAK=2 NCCL_MAX_NCHANNELS=2";
     let text = passes(&format!("{machine} --ranks 3 --mode threads unlike-groups"));
