@@ -88,8 +88,9 @@ pub(crate) fn methods(crew: &Crew) -> Result<()> {
 
 pub(crate) fn types(crew: &Crew) -> Result<()> {
     let mut seed = 0;
-    // Simple takes aligned data through the wide loop, and LL takes it through the other.
-    for (protocol, deterministic) in [("Simple", "0"), ("LL", "0"), ("Simple", "1")] {
+    // Simple and LL128 sweep long chunks in tiles, and LL always a pack to a thread.
+    let forced = [("Simple", "0"), ("LL128", "0"), ("LL", "0"), ("Simple", "1")];
+    for (protocol, deterministic) in forced {
         let crew = &crew.with(&[
             ("NCCL_PROTO", protocol),
             ("FERRULE_DETERMINISTIC", deterministic),
@@ -106,12 +107,14 @@ pub(crate) fn types(crew: &Crew) -> Result<()> {
                 deterministic: deterministic == "1",
                 ..Case::new(Collective::AllReduce, 0, seed)
             };
-            let bytes = if protocol == "LL" {
-                600
-            } else {
-                crew.bytes.min(crew.size as usize * 2200).max(crew.bytes / 16)
+            let long = odd_count(&case, crew, (crew.bytes / 4).min(256 << 10));
+            let count = match protocol {
+                "LL" => odd_count(&case, crew, 600),
+                // Its tiles take only whole packs.
+                "LL128" => long / 16 * 16,
+                _ => long,
             };
-            Case { count: odd_count(&case, crew, bytes), ..case }.run(crew)?;
+            Case { count, ..case }.run(crew)?;
         }
         crew.destroy();
     }

@@ -50,6 +50,19 @@ INLINE void store_below(int limit, u64 address, Pack pack) {
       "l"(pack.high), "l"(address), "r"(limit), "n"(SKIP));
 }
 
+// `PACKS` of those, `STRIDE` apart.
+template <u32 PACKS, int STRIDE>
+INLINE void load_run(int limit, u64 address, Pack* packs) {
+  if constexpr (PACKS > 1) load_run<PACKS - 1, STRIDE>(limit, address, packs);
+  load_below<(PACKS - 1) * STRIDE>(limit, address, packs[PACKS - 1]);
+}
+
+template <u32 PACKS, int STRIDE>
+INLINE void store_run(int limit, u64 address, const Pack* packs) {
+  if constexpr (PACKS > 1) store_run<PACKS - 1, STRIDE>(limit, address, packs);
+  store_below<(PACKS - 1) * STRIDE>(limit, address, packs[PACKS - 1]);
+}
+
 // A plain cast: NVRTC 12.2 never finishes compiling this with `__cvta_global_to_generic`.
 template <class T>
 INLINE T& global(u64 address) {
@@ -107,6 +120,14 @@ INLINE void post_pack(u64 address, Pack pack) {
   asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(pack.low),
                "l"(pack.high)
                : "memory");
+}
+
+INLINE void post_pack_if(bool wanted, u64 address, Pack pack) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.volatile.global.v2.u64 [%0], {%1, %2}; }" ::"l"(
+          address),
+      "l"(pack.low), "l"(pack.high), "r"(u32(wanted))
+      : "memory");
 }
 
 INLINE u64 peek(u64 address) {

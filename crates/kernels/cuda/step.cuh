@@ -110,7 +110,7 @@ INLINE bool prepare(const Task& task, Program& program, const Lane& lane, const 
     end.flag = flag_of(program, link, end.wire), end.peer = link.peer;
     if (share.lent && share.is(SINK) && !link.drains) end.wire = SKIPPED;
   }
-  const bool awkward = end.wire != SIMPLE || end.address % PACK != 0;
+  const bool awkward = end.wire == LL || end.address % PACK != 0;
   end.traits = (share.is(SINK) ? NEEDED : 0) | (awkward ? AWKWARD : 0) |
                (end.wire == LL128 ? LINES : 0) | (end.bytes % PACK ? RAGGED : 0);
   if (end.wire == SKIPPED) end.traits = 0;

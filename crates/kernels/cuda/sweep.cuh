@@ -7,7 +7,7 @@
 enum Trait : u8 {
   // It is a sink that must be written.
   NEEDED = 1,
-  // It is not aligned plain memory.
+  // It is unaligned, or carries LL.
   AWKWARD = 2,
   // Threads are to be dealt out in LL128's lines: seven packs, then a flag.
   LINES = 4,
@@ -130,6 +130,10 @@ struct Reduction {
 
 // With one source and no scaling, bits pass unchanged whatever their type.
 struct Bits {};
+template <class Format>
+constexpr bool COPIES = false;
+template <>
+constexpr bool COPIES<Bits> = true;
 
 INLINE bool is_copy(const Recipe& recipe) {
   return recipe.sources == 1 && recipe.pre == NO_PRE && !recipe.post;
@@ -154,66 +158,95 @@ INLINE void in_format(const Recipe& recipe, Work work) {
   work(Float8{{}, type == E4M3});
 }
 
-template <u32 PACKS>
-struct Reduction<Bits, PACKS> {
-  Pack total[PACKS] = {};
+// A thread's share of `PACKS` consecutive parts of a chunk, a part being what a warp moves at once.
+// Under LL128, a part's 28 packs take 32 places on the wire.
+template <u32 PACKS, bool LINES>
+struct Tile {
+  static constexpr int WIRE = 32 * PACK, PART = LINES ? 28 * PACK : WIRE, BYTES = PART * PACKS;
+  u32 offset, wire_offset;
+  // The bytes from there on.
+  int limit, wire_limit;
 
-  INLINE explicit Reduction(Bits) {}
-  INLINE void take(const Recipe&, u32, const Pack* packs) {
-    for (u32 p = 0; p < PACKS; p++) total[p] = packs[p];
+  INLINE Tile(u32 number, u32 bytes) {
+    const u32 lane = threadIdx.x % 32;
+    offset = number * BYTES + (LINES ? lane - lane / 8 : lane) * PACK;
+    limit = LINES && carries_flag() ? 0 : int(bytes / PACK * PACK - offset);
+    wire_offset = number * WIRE * PACKS + lane * PACK;
+    wire_limit = (int((bytes + PART - 1) / PART) - int(number * PACKS)) * WIRE;
   }
-  INLINE void divide(u32) {}
-  INLINE Pack result(u32 p) const { return total[p]; }
+
+  INLINE void load(const End& end, Pack* packs) const {
+    if (!LINES || end.wire != LL128) return load_run<PACKS, PART>(limit, end.address + offset, packs);
+    __syncwarp();
+    for (u32 p = 0; p < PACKS; p++)
+      peek_pack_if(int(p) * WIRE < wire_limit, end.address + wire_offset + p * WIRE, packs[p]);
+  }
+
+  // Whether a line that was loaded is not yet this slice's.
+  INLINE bool lacks(const End& end, const Pack* packs) const {
+    bool stale = false;
+    for (u32 p = 0; p < PACKS; p++) stale |= int(p) * WIRE < wire_limit && packs[p].high != end.flag;
+    return stale && end.wire == LL128 && carries_flag();
+  }
+
+  // Loads a source, and the next if there are `two`. False if it met an abort.
+  INLINE bool receive(const End* ends, bool two, Pack* packs, Pack* next) const {
+#pragma unroll 1
+    for (u32 polls = 1, since = 0;; polls++) {
+      load(ends[0], packs);
+      if (two) load(ends[1], next);
+      if (!LINES) return true;
+      const bool first = lacks(ends[0], packs), late = first || (two && lacks(ends[1], next));
+      if (!__any_sync(WARP, late)) return true;
+      if (polls % PATIENCE != 0) continue;
+      if (__any_sync(WARP, late && gives_up(since, position, ends[!first].peer))) return false;
+    }
+  }
+
+  INLINE void store(const End& end, const Pack* packs) const {
+    if (LINES && end.wire == LL128) {
+      __syncwarp();
+      for (u32 p = 0; p < PACKS; p++) {
+        const Pack pack = {packs[p].low, carries_flag() ? end.flag : packs[p].high};
+        post_pack_if(int(p) * WIRE < wire_limit, end.address + wire_offset + p * WIRE, pack);
+      }
+    } else if (end.wire != SKIPPED) {
+      store_run<PACKS, PART>(limit, end.address + offset, packs);
+    }
+  }
 };
 
-// A warp's packs of a tile are consecutive, so that their offsets are constants.
-constexpr int STRIDE = 32 * PACK;
-
-template <u32 PACKS>
-INLINE void load_tile(int limit, u64 address, Pack* packs) {
-  if constexpr (PACKS > 1) load_tile<PACKS - 1>(limit, address, packs);
-  load_below<(PACKS - 1) * STRIDE>(limit, address, packs[PACKS - 1]);
-}
-
-template <u32 PACKS>
-INLINE void store_tile(int limit, u64 address, const Pack* packs) {
-  if constexpr (PACKS > 1) store_tile<PACKS - 1>(limit, address, packs);
-  store_below<(PACKS - 1) * STRIDE>(limit, address, packs[PACKS - 1]);
-}
-
-// The hot loop, for all whole packs of aligned plain memory. Each thread has eight loads in flight:
-// `PACKS` of each of two sources, or all of a copy's one.
-template <u32 PACKS, class Format>
-INLINE void sweep_tiles(const Recipe& recipe, Format format) {
-  constexpr u32 TILE = STRIDE * PACKS;
-  const u32 turns = (recipe.bytes + TILE - 1) / TILE * recipe.fan;
+// The hot loop, for all whole packs of aligned memory. Each thread has up to eight loads in flight:
+// `PACKS` of each of two sources, or all of a copy's one. False if it met an abort.
+template <u32 PACKS, bool LINES, class Format>
+INLINE bool sweep_tiles(const Recipe& recipe, Format format) {
+  using Shape = Tile<PACKS, LINES>;
+  const u32 turns = (recipe.bytes + Shape::BYTES - 1) / Shape::BYTES * recipe.fan;
 #pragma unroll 1
   for (u32 number = threadIdx.x / 32; number < turns; number += blockDim.x / 32) {
     const Turn turn(recipe, number);
-    const u32 offset = turn.part * TILE + threadIdx.x % 32 * PACK;
-    const int limit = int(turn.ends[0].bytes / PACK * PACK - offset);
+    const Shape tile(turn.part, turn.ends[0].bytes);
     if (recipe.width == 2 && turn.ends[1].wire == SKIPPED) continue;
-    Reduction<Format, PACKS> reduction(format);
     Pack packs[PACKS] = {}, next[PACKS] = {};
+    if constexpr (COPIES<Format>) {
+      if (!tile.receive(turn.ends, false, packs, next)) return false;
+    } else {
+      Reduction<Format, PACKS> reduction(format);
 #pragma unroll 1
-    for (u32 source = 0; source < recipe.sources; source++) {
-      if (source % 2 == 0) {
-        load_tile<PACKS>(limit, turn.ends[source].address + offset, packs);
-        if (PACKS < 8 && source + 1 < recipe.sources)
-          load_tile<PACKS>(limit, turn.ends[source + 1].address + offset, next);
-      } else {
-        for (u32 p = 0; p < PACKS; p++) packs[p] = next[p];
+      for (u32 source = 0; source < recipe.sources; source++) {
+        if (source % 2 == 0) {
+          if (!tile.receive(turn.ends + source, source + 1 < recipe.sources, packs, next)) return false;
+        } else {
+          for (u32 p = 0; p < PACKS; p++) packs[p] = next[p];
+        }
+        reduction.take(recipe, source, packs);
       }
-      reduction.take(recipe, source, packs);
-      if (PACKS == 8) break;
+      for (u32 p = 0; p < PACKS; p++) packs[p] = reduction.result(p);
     }
-    for (u32 p = 0; p < PACKS; p++) packs[p] = reduction.result(p);
 #pragma unroll 1
-    for (u32 sink = recipe.sources; sink < recipe.width; sink++) {
-      const End& end = turn.ends[sink];
-      if (end.wire != SKIPPED) store_tile<PACKS>(limit, end.address + offset, packs);
-    }
+    for (u32 sink = recipe.sources; sink < recipe.width; sink++) tile.store(turn.ends[sink], packs);
   }
+  return true;
 }
 
 // Sources whose packs a thread asks for before it looks at any.
@@ -323,15 +356,18 @@ INLINE bool sweep() {
   for (u32 i = threadIdx.x % 32; i < recipe.count; i += 32) traits |= ends[i].traits;
   if (!__any_sync(WARP, traits & NEEDED)) return true;
   const bool lines = __any_sync(WARP, traits & LINES), ragged = __any_sync(WARP, traits & RAGGED);
-  bool tiled = !__any_sync(WARP, traits & AWKWARD) && !recipe.post &&
+  bool tiled = !__any_sync(WARP, traits & AWKWARD) && !recipe.post && !(lines && ragged) &&
                recipe.bytes * recipe.fan > blockDim.x * PACK;
-  if (tiled && is_copy(recipe)) sweep_tiles<8>(recipe, Bits{});
-  else if (tiled) {
+  bool whole = true;
+  if (tiled && is_copy(recipe)) {
+    whole = lines ? sweep_tiles<4, true>(recipe, Bits{}) : sweep_tiles<8, false>(recipe, Bits{});
+  } else if (tiled) {
     in_format(recipe, [&](auto format) {
       // Sixteen values a pack already fill the registers.
-      if constexpr ((decltype(format)::COUNT) < 16) sweep_tiles<4>(recipe, format);
-      else tiled = false;
+      if constexpr ((decltype(format)::COUNT) >= 16) tiled = false;
+      else if (lines) whole = sweep_tiles<4, true>(recipe, format);
+      else sweep_tiles<4, false>(recipe, format);
     });
   }
-  return (tiled && !ragged) || sweep_packs(recipe, lines, tiled);
+  return tiled && !ragged ? whole : sweep_packs(recipe, lines, tiled);
 }

@@ -82,6 +82,13 @@ fn every_type_and_operator_gives_the_hosts_bits() {
 }
 
 #[test]
+fn long_chunks_are_swept_in_tiles_with_the_same_results() {
+    // A slot is more than a pack for each thread, and ends within a tile.
+    let machine = "FERRULE_SIM_WEAK=3 NCCL_MAX_NCHANNELS=1 NCCL_BUFFSIZE=26624";
+    passes(&format!("{machine} --ranks 3 --bytes 98304 methods types"));
+}
+
+#[test]
 fn older_gpus_give_the_same_bits() {
     for machine in ["dgx1", "dgx-a100"] {
         passes(&format!("{SMALL} FERRULE_SIM_TOPOLOGY={machine} --ranks 2 types"));
