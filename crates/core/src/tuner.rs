@@ -52,7 +52,8 @@ impl Tuner {
             }
             return Ok(None);
         }
-        let Some(plugin) = terms.fabric.network.tuner().filter(|_| terms.size > 1) else {
+        let is_wanted = found[0].is_some() && terms.size > 1;
+        let Some(plugin) = is_wanted.then(|| terms.fabric.network.tuner()).flatten() else {
             return Ok(None);
         };
         let hosts: Vec<_> = terms.ranks_by_host().iter().map(Vec::len).collect();

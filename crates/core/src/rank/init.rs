@@ -293,7 +293,10 @@ impl Init {
 
 /// The place of `me` among the `chosen` in the order of their keys, and all of them in that order.
 fn line_up(mut chosen: Vec<(Rank, Member)>, me: Rank) -> (Rank, Vec<Member>) {
-    chosen.sort_by_key(|(_, member)| Card::choice(&member.card));
+    let key = |(_, member): &(Rank, Member)| Card::choice(&member.card);
+    if !chosen.is_sorted_by_key(key) {
+        chosen.sort_by_cached_key(key);
+    }
     let rank = chosen.iter().position(|(rank, _)| *rank == me).expect("we have our own colour");
     (Rank(rank as u32), chosen.into_iter().map(|(_, member)| member).collect())
 }

@@ -24,15 +24,16 @@ impl Invitation {
         excluded: &[u32],
         occasion: u64,
     ) -> Self {
-        let all = 0..members.len() as u32;
-        let mut tree: Vec<u32> = all.filter(|rank| excluded.binary_search(rank).is_err()).collect();
-        tree.sort_by_key(|&rank| members[rank as usize].turn);
+        let staying = members.iter().zip(0..).filter(|(_, it)| excluded.binary_search(it).is_err());
+        let mut tree = Vec::with_capacity(members.len());
+        tree.extend(staying.map(|(member, rank)| (member.turn, rank)));
+        tree.sort_unstable();
         let at = |turn: usize| {
-            let rank = *tree.get(turn)?;
+            let (_, rank): (_, u32) = *tree.get(turn)?;
             let number = stable_hash([occasion, rank.into()].map(u64::to_le_bytes).as_flattened());
             Some(Neighbour::new(&members[rank as usize], rank, number | REUNION))
         };
-        let turn = tree.iter().position(|&other| other == rank).expect("a guest is not excluded");
+        let turn = tree.iter().position(|other| other.1 == rank).expect("a guest is not excluded");
         Self::Reunion {
             me: at(turn).expect("it is in the tree"),
             turn: turn as u32,

@@ -19,20 +19,24 @@ pub(in crate::control) fn read(
 ) -> Result<Vec<(Rank, Member)>> {
     let damaged = || Error::new(ErrorKind::Internal, "the roster of ranks came damaged");
     // No entry is shorter than a byte, so a wrong size cannot ask for much.
-    let mut entries: Vec<(u32, &[u8])> = Vec::with_capacity(roster.len().min(size as usize));
+    let mut by_rank: Vec<Option<&[u8]>> = vec![None; roster.len().min(size as usize)];
+    let mut found = 0;
     while !roster.is_empty() {
-        let (entry, rest) = postcard::take_from_bytes(roster).map_err(|_| damaged())?;
-        entries.push(entry);
-        roster = rest;
+        let ((rank, member), rest) =
+            postcard::take_from_bytes::<(u32, &[u8])>(roster).map_err(|_| damaged())?;
+        let place = by_rank.get_mut(rank as usize).filter(|place| place.is_none());
+        *place.ok_or_else(damaged)? = Some(member);
+        (roster, found) = (rest, found + 1);
     }
-    entries.sort_unstable_by_key(|entry| entry.0);
-    if !entries.iter().map(|entry| entry.0).eq(0..size) {
+    if found != size {
         return Err(damaged());
     }
     // A member starts with its card.
-    entries.retain(|(_, member)| postcard::from_bytes(member).map_or(true, &is_wanted));
-    let mut members = Vec::with_capacity(entries.len());
-    for (rank, member) in entries {
+    let is_kept = |member: &&[u8]| postcard::from_bytes(member).map_or(true, &is_wanted);
+    by_rank.iter_mut().for_each(|place| *place = place.filter(is_kept));
+    let mut members = Vec::with_capacity(by_rank.iter().flatten().count());
+    for (member, rank) in by_rank.into_iter().zip(0..) {
+        let Some(member) = member else { continue };
         members.push((Rank(rank), postcard::from_bytes(member).map_err(|_| damaged())?));
     }
     Ok(members)
