@@ -10,7 +10,8 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 const WARM_UP: Duration = Duration::from_millis(300);
-const TIMED: Duration = Duration::from_secs(1);
+/// The best of these counts: a stall of the machine would lower the bound, and flatter us.
+const WINDOWS: [Duration; 4] = [Duration::from_millis(400); 4];
 
 /// The two ends are this program again, in the hosts.
 #[derive(clap::Args)]
@@ -33,7 +34,7 @@ impl Role {
         }
         if let Some(address) = self.stream_to {
             let mut stream = TcpStream::connect(address)?;
-            stream.set_read_timeout(Some(10 * TIMED))?;
+            stream.set_read_timeout(Some(Duration::from_secs(10)))?;
             let mut rate_over = |time| {
                 let (started, mut bytes) = (Instant::now(), 0);
                 while started.elapsed() < time {
@@ -42,7 +43,8 @@ impl Role {
                 io::Result::Ok(bytes as f64 / started.elapsed().as_secs_f64())
             };
             rate_over(WARM_UP)?;
-            println!("{}", rate_over(TIMED)?);
+            let rates = WINDOWS.into_iter().map(rate_over).collect::<io::Result<Vec<_>>>()?;
+            println!("{}", rates.into_iter().fold(0.0, f64::max));
         }
         Ok(self.stream_from.is_some() || self.stream_to.is_some())
     }
