@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::collnet::CollNetLink;
 use crate::connect::Connecting;
-use crate::net::NetLink;
+use crate::net::{NetLink, RESUMES};
 use crate::shm::ShmLink;
 use ferrule_base::{Fingerprint, Protocol};
 use std::time::Duration;
@@ -103,6 +103,13 @@ impl Link {
         matches!(&self.0, Kind::Shm(link) if !link.has_spare())
     }
 
+    /// Whether a loan comes back only by a message. Others ride on later slices or pass meanwhile,
+    /// but the end of a call would wait for that of its last slice, which is sooner copied.
+    #[inline]
+    pub fn returns_loans_slowly(&self) -> bool {
+        RESUMES && self.is_network()
+    }
+
     /// Sends the reserved slice from where it lies.
     ///
     /// # Safety
@@ -158,6 +165,16 @@ impl Link {
                 }
                 Ok(false)
             }
+        }
+    }
+
+    /// As [`Self::flush`], in the middle of a call. It does not look for loans, since that takes in
+    /// slices before their turn, while the peer may be waiting for ours.
+    #[inline]
+    pub fn push(&mut self) -> Result<()> {
+        match &mut self.0 {
+            Kind::Net(link) => link.push(),
+            _ => self.flush().map(drop),
         }
     }
 

@@ -19,7 +19,8 @@ const DEADLINE: Duration = Duration::from_secs(120);
 const RANK: &str = "FAILOVER_TEST_RANK";
 const TIMEOUT: Duration = Duration::from_millis(500);
 const SLOT_BYTES: usize = 256 << 10;
-/// The sizes of slices, in turn: some share a message, some fill one, and some are lent.
+/// The sizes of slices, in turn: some share a message, some fill one, and some go apart from their
+/// headers, lent or copied.
 const SIZES: [usize; 7] = [8, 200_000, 0, 1000, 70_000, SLOT_BYTES, 33];
 
 /// One rank's end of the link.
@@ -81,7 +82,7 @@ impl End {
             return Ok(false);
         }
         let fingerprint = Fingerprint { bytes: bytes as u64, call: self.sent as u64 };
-        if self.link.can_lend(data, bytes) {
+        if self.link.can_lend(data, bytes) && !self.sent.is_multiple_of(3) {
             // SAFETY: the pattern never changes, and outlives the link.
             unsafe { self.link.lend(fingerprint, data, bytes) };
         } else {

@@ -8,6 +8,7 @@ use crate::Result;
 use crate::call::{Call, Route};
 use crate::journal::{Spans, Wait};
 use ferrule_base::{Channel, Collective, Fingerprint};
+use ferrule_transport::Link;
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -148,11 +149,15 @@ impl Stage {
         if any_ended {
             self.lanes.retain(|lane| !lane.has_ended());
         }
+        if !self.lanes.is_empty() {
+            self.ports.iter().try_for_each(|&number| tend(ports, number, Link::push))?;
+            return Ok(moved);
+        }
         let mut is_settled = true;
         for &number in &self.ports {
-            is_settled &= flush(ports, number)?;
+            is_settled &= tend(ports, number, Link::flush)?;
         }
-        if is_settled && self.lanes.is_empty() {
+        if is_settled {
             for number in self.ports.drain(..) {
                 let port = &mut ports.all[number as usize];
                 // They differ only after a lane that started part of the way in.
@@ -177,7 +182,7 @@ impl Stage {
             blocked.extend(found.drain(..).map(|(number, call)| (number, call, steps)));
         }
         for &number in &self.ports {
-            if !flush(ports, number)? {
+            if !tend(ports, number, Link::flush)? {
                 let user = ports.all[number as usize].user;
                 blocked.extend(user.map(|call| (number, call, (0, None))));
             }
@@ -193,9 +198,12 @@ impl Stage {
 }
 
 #[inline]
-fn flush(ports: &mut Ports, number: u32) -> Result<bool> {
-    let port = &mut ports.all[number as usize];
-    port.link.flush().map_err(|error| {
+fn tend<T>(
+    ports: &mut Ports,
+    number: u32,
+    chore: impl Fn(&mut Link) -> ferrule_transport::Result<T>,
+) -> Result<T> {
+    chore(&mut ports.all[number as usize].link).map_err(|error| {
         ports.blame(number, ports.all[number as usize].user.unwrap_or_default(), Fault::Link(error))
     })
 }

@@ -12,6 +12,8 @@ pub(super) const NO_SLICE: u32 = 1;
 pub(super) const COPIED: u32 = 2;
 /// The slice is the whole of the next message, and its sender waits for the acknowledgement.
 pub(super) const LENT: u32 = 3;
+/// The slice is the whole of the next message, and its sender has a copy.
+pub(super) const KEPT: u32 = 4;
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
@@ -34,7 +36,7 @@ pub(super) fn frame_bytes(bytes: usize) -> usize {
     HEADER_BYTES + bytes.next_multiple_of(HEADER_BYTES)
 }
 
-/// How far a direction has got, in half slices: the header of a lent slice is the first half.
+/// How far a direction has got, in half slices: a header that goes ahead is the first half.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Mark(u64);
 

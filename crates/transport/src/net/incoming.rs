@@ -1,7 +1,7 @@
 //! The receiving half of a network link.
 
 use super::RESUMES;
-use super::frame::{COPIED, HEADER_BYTES, Header, LENT, Mark, NO_SLICE, frame_bytes};
+use super::frame::{COPIED, HEADER_BYTES, Header, KEPT, LENT, Mark, NO_SLICE, frame_bytes};
 use super::pool::Pool;
 use crate::{SLOTS, Slice};
 use ferrule_base::Fingerprint;
@@ -29,7 +29,7 @@ pub(super) struct Incoming {
     posted: VecDeque<(Place, Buffer, Request)>,
     /// Where the user would like the next slice, if it is of this call and as long.
     wish: Option<(Fingerprint, Buffer)>,
-    /// The header of a lent slice, whose payload is the next message.
+    /// The header of a slice whose payload is the next message.
     announced: Option<Header>,
     arrived: VecDeque<Arrived>,
     released: u64,
@@ -176,7 +176,7 @@ impl Incoming {
                         |why: crate::Error| Error::new(ErrorKind::System, why.to_string());
                     let (index, len) =
                         (self.pool.take().map_err(lacking)?, self.pool.message_bytes());
-                    (Some(index), self.pool.buffer(index, len, &mut **receiver))
+                    (Some(index), self.pool.buffer(index, 0..len, &mut **receiver))
                 }
             };
             // SAFETY: the buffer is out of the pool, or given up by the user, until the request is done.
@@ -212,7 +212,7 @@ impl Incoming {
             match header.kind {
                 NO_SLICE => {}
                 COPIED => self.arrived.push_back(Arrived { header, place, data }),
-                LENT => self.announced = Some(header),
+                LENT | KEPT => self.announced = Some(header),
                 _ => return None,
             }
             if header.is_followed == 0 {

@@ -25,7 +25,7 @@ use session::Session;
 use std::time::{Duration, Instant};
 
 /// False only in the build that measures what numbers and acknowledgements cost.
-const RESUMES: bool = option_env!("FERRULE_MEASURE_WITHOUT_FAILOVER").is_none();
+pub(crate) const RESUMES: bool = option_env!("FERRULE_MEASURE_WITHOUT_FAILOVER").is_none();
 
 /// Below this a copy is cheaper than a second message and the wait for its acknowledgement.
 const LEAST_LOAN: usize = 128 << 10;
@@ -74,13 +74,20 @@ impl NetLink {
     }
 
     pub(crate) fn publish(&mut self, fingerprint: Fingerprint, bytes: usize, _: Protocol) {
-        self.with(|Session { outgoing, incoming, .. }| {
-            outgoing.publish(fingerprint, bytes, incoming.acknowledge());
+        let goes_apart = self.goes_apart(bytes);
+        self.with(|Session { outgoing, incoming, .. }| match goes_apart {
+            true => outgoing.publish_apart(fingerprint, bytes, incoming.acknowledge()),
+            false => outgoing.publish(fingerprint, bytes, incoming.acknowledge()),
         });
     }
 
-    pub(crate) fn can_lend(&mut self, _: *const u8, bytes: usize) -> bool {
+    /// Whether such a slice is a message of its own, and so can lie in users' memory at either end.
+    fn goes_apart(&self, bytes: usize) -> bool {
         self.lends && bytes >= LEAST_LOAN
+    }
+
+    pub(crate) fn can_lend(&mut self, _: *const u8, bytes: usize) -> bool {
+        self.goes_apart(bytes)
     }
 
     pub(crate) fn lend(&mut self, fingerprint: Fingerprint, data: *const u8, bytes: usize) {
@@ -98,7 +105,7 @@ impl NetLink {
     }
 
     pub(crate) fn wish(&mut self, fingerprint: Fingerprint, to: *mut u8, bytes: usize) {
-        if self.can_lend(to, bytes) {
+        if self.goes_apart(bytes) {
             let to = Buffer::new(to, bytes, Region::NONE);
             self.with(|session| session.incoming.wish(fingerprint, to));
         }
@@ -113,21 +120,15 @@ impl NetLink {
         Ok(())
     }
 
+    pub(crate) fn push(&mut self) -> Result<()> {
+        self.with(|session| push(session).and_then(|()| is_sent(session)).map(drop))
+    }
+
     pub(crate) fn flush(&mut self) -> Result<bool> {
         self.with(|session| {
-            let Session { outgoing, incoming, .. } = session;
-            if RESUMES && incoming.owes_acknowledgement() {
-                let is_awaited = incoming.owes_loan();
-                outgoing.make_room(0, incoming.acknowledged())?;
-                outgoing.acknowledge(incoming.acknowledge(), is_awaited);
-            }
-            outgoing.flush();
+            push(session)?;
             let has_loans_back = is_acknowledged(session, session.outgoing.lent())?;
-            let is_sent = match session.is_healthy() {
-                true => session.outgoing.is_delivered(),
-                false => is_sent_despite_trouble(session)?,
-            };
-            Ok(has_loans_back && is_sent)
+            Ok(is_sent(session)? && has_loans_back)
         })
     }
 }
@@ -138,6 +139,26 @@ impl Drop for NetLink {
         if !self.generation.is_inherited() {
             mender::dismiss(&self.session);
         }
+    }
+}
+
+/// Sends what is held back, with any acknowledgement that the peer may be waiting for.
+#[inline(always)]
+fn push(Session { outgoing, incoming, .. }: &mut Session) -> Result<()> {
+    if RESUMES && incoming.owes_acknowledgement() {
+        let is_awaited = incoming.owes_loan();
+        outgoing.make_room(0, incoming.acknowledged())?;
+        outgoing.acknowledge(incoming.acknowledge(), is_awaited);
+    }
+    outgoing.flush();
+    Ok(())
+}
+
+#[inline(always)]
+fn is_sent(session: &mut Session) -> Result<bool> {
+    match session.is_healthy() {
+        true => Ok(session.outgoing.is_delivered()),
+        false => is_sent_despite_trouble(session),
     }
 }
 

@@ -1,19 +1,20 @@
 //! The sending half of a network link.
 
-use super::frame::{COPIED, HEADER_BYTES, Header, LENT, Mark, NO_SLICE, frame_bytes};
+use super::frame::{COPIED, HEADER_BYTES, Header, KEPT, LENT, Mark, NO_SLICE, frame_bytes};
 use super::pool::Pool;
 use super::sigpipe::without_sigpipe;
 use crate::Result;
 use ferrule_base::Fingerprint;
 use ferrule_net::{Buffer, Properties, Region, Request, Sender};
 use std::collections::VecDeque;
+use std::ops::Range;
 
 /// A message of this size goes at once: there is nothing more to gain by adding to it.
 const FULL_MESSAGE: usize = 16 << 10;
 
 enum Body {
-    /// A buffer of the pool, and the length used.
-    Pooled(usize, usize),
+    /// A part of a buffer of the pool. The next message may be another part of it.
+    Pooled(usize, Range<usize>),
     Lent(Buffer),
 }
 
@@ -24,6 +25,12 @@ struct Message {
     /// Whether it only acknowledges, so that its mark does not show whether it has arrived.
     is_bare: bool,
     request: Option<Request>,
+}
+
+impl Message {
+    fn lies_in(&self, buffer: usize) -> bool {
+        matches!(self.body, Body::Pooled(index, _) if index == buffer)
+    }
 }
 
 pub(super) struct Outgoing {
@@ -115,6 +122,7 @@ impl Outgoing {
             while self.done > 0 && self.messages[0].mark <= Mark::new(acknowledged, false) {
                 if let Some(Message { body: Body::Pooled(index, _), .. }) =
                     self.messages.pop_front()
+                    && !self.messages.front().is_some_and(|next| next.lies_in(index))
                 {
                     self.pool.put(index);
                 }
@@ -140,6 +148,19 @@ impl Outgoing {
         }
     }
 
+    /// As [`Self::publish`], but the payload is a message of its own, which the peer can receive
+    /// wherever it likes.
+    pub(super) fn publish_apart(
+        &mut self,
+        fingerprint: Fingerprint,
+        bytes: usize,
+        acknowledged: u64,
+    ) {
+        let (index, _) = self.gathering.expect("room was made");
+        let start = self.add_frame(KEPT, fingerprint, bytes, acknowledged);
+        self.follow_with(Body::Pooled(index, start..start + bytes));
+    }
+
     pub(super) fn lend(
         &mut self,
         fingerprint: Fingerprint,
@@ -148,10 +169,15 @@ impl Outgoing {
         acknowledged: u64,
     ) {
         self.add_frame(LENT, fingerprint, bytes, acknowledged);
+        self.follow_with(Body::Lent(Buffer::new(data, bytes, Region::NONE)));
+        self.lent = self.sent;
+    }
+
+    /// Sends the frames so far, and then the payload that the last one announces.
+    fn follow_with(&mut self, payload: Body) {
         self.seal(true);
         self.sent += 1;
-        self.lent = self.sent;
-        self.queue(Body::Lent(Buffer::new(data, bytes, Region::NONE)), false);
+        self.queue(payload, false);
         self.awaited = self.messages.len();
         self.pump();
     }
@@ -204,7 +230,7 @@ impl Outgoing {
 
     fn seal(&mut self, announces: bool) {
         if let Some((index, len)) = self.gathering.take_if(|(_, len)| *len > 0) {
-            self.queue(Body::Pooled(index, len), announces);
+            self.queue(Body::Pooled(index, 0..len), announces);
         }
     }
 
@@ -234,7 +260,9 @@ impl Outgoing {
             while self.posted < self.messages.len() && self.posted - self.done < *max_requests {
                 let message = &mut self.messages[self.posted];
                 let buffer = match message.body {
-                    Body::Pooled(index, len) => self.pool.buffer(index, len, &mut **sender)?,
+                    Body::Pooled(index, ref part) => {
+                        self.pool.buffer(index, part.clone(), &mut **sender)?
+                    }
                     Body::Lent(buffer) => buffer,
                 };
                 // SAFETY: pooled buffers are left alone until done, and lenders promise the same.
@@ -257,11 +285,7 @@ impl Outgoing {
     pub(super) fn disconnect(&mut self) {
         if let Some((sender, _)) = self.sender.take() {
             let in_flight = self.messages.range(self.done..self.posted);
-            self.pool.close(sender, |index| {
-                in_flight
-                    .clone()
-                    .any(|it| matches!(it.body, Body::Pooled(used, _) if used == index))
-            });
+            self.pool.close(sender, |index| in_flight.clone().any(|it| it.lies_in(index)));
         }
         (self.fault, self.posted) = (None, self.done);
     }

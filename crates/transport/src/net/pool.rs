@@ -4,6 +4,7 @@
 use super::frame::frame_bytes;
 use crate::{Mapping, Result};
 use ferrule_net::{Buffer, Connection, Memory, Region};
+use std::ops::Range;
 
 pub(super) struct Pool {
     message_bytes: usize,
@@ -35,12 +36,12 @@ impl Pool {
         self.free.push(index);
     }
 
-    /// The first `len` bytes of a buffer, registered with `connection`. That must be ended by
+    /// A `part` of a buffer, registered with `connection`. That must be ended by
     /// [`Self::close`] before the pool is dropped.
     pub(super) fn buffer(
         &mut self,
         index: usize,
-        len: usize,
+        part: Range<usize>,
         connection: &mut dyn Connection,
     ) -> ferrule_net::Result<Buffer> {
         let (memory, region) = &mut self.all[index];
@@ -50,7 +51,7 @@ impl Pool {
             // SAFETY: the mapping lives until the pool is dropped.
             None => *region.insert(unsafe { connection.register(whole) }?),
         };
-        Ok(Buffer::new(memory.as_ptr(), len, region))
+        Ok(Buffer::new(memory.as_ptr().wrapping_add(part.start), part.len(), region))
     }
 
     pub(super) fn address(&self, index: usize, offset: usize) -> *mut u8 {

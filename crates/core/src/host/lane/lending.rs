@@ -48,8 +48,10 @@ impl Lane {
     #[inline]
     pub(super) fn lends_to(&self, port: &mut Port, at: &Position<'_>, loan: Option<usize>) -> bool {
         loan.is_some_and(|loan| {
-            !(port.link.has_warm_slot() && self.would_rather_copy(at))
-                && port.link.can_lend(ptr::with_exposed_provenance(loan), at.bytes)
+            let is_last = port.passed[OUT] + 1 == port.promised[OUT];
+            let copies = port.link.has_warm_slot() && self.would_rather_copy(at)
+                || is_last && port.link.returns_loans_slowly();
+            !copies && port.link.can_lend(ptr::with_exposed_provenance(loan), at.bytes)
         })
     }
 
