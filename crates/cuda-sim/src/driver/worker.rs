@@ -59,13 +59,15 @@ struct Rest {
 
 impl Rest {
     const SHORTEST: Duration = Duration::from_micros(20);
-    const LONGEST: Duration = Duration::from_millis(20);
+    /// A kernel polls once between two naps, and may look at the clock, or for an abort, only after
+    /// dozens of polls.
+    const LONGEST: Duration = Duration::from_millis(1);
 
     fn new() -> Rest {
         Rest { idle: Duration::ZERO, awake_since: Instant::now() }
     }
 
-    /// Naps grow with the wait, until spinning takes a twentieth of the time.
+    /// Naps grow with the wait, until spinning takes a twentieth of the time or they are the longest.
     fn after_idle_round(&mut self, driver: &mut MutexGuard<Driver>) {
         if self.idle.is_zero() {
             (self.idle, self.awake_since) = (Rest::SHORTEST, Instant::now());
