@@ -13,7 +13,9 @@ pub(super) const AGREED: [&str; 3] = ["NCCL_ALGO", "NCCL_PROTO", "FERRULE_DETERM
 
 pub(super) fn examine(system: &System, host: &mut Host) {
     let variables = &system.variables;
-    AGREED.iter().for_each(|name| host.fact(name, variables.get(name).unwrap_or_default()));
+    for name in AGREED {
+        host.fact(name, variables.get(name).unwrap_or_default().to_ascii_lowercase());
+    }
     let (notes, mut unused) = (&mut host.on(Area::Settings), Vec::new());
     for (name, variable) in variables.iter() {
         let origin = &variable.origin;

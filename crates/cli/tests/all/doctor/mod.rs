@@ -390,6 +390,8 @@ fn launch(ranks: &[(usize, &Server)], size: usize, arguments: &str) -> Option<Ve
         command
             .env("MASTER_ADDR", cluster.host(0).address().to_string())
             .env("MASTER_PORT", "29500");
+        // One value, however it is spelt.
+        command.env("NCCL_PROTO", if rank == 0 { "Simple" } else { "SIMPLE" });
         command.spawn().unwrap()
     };
     let children: Vec<_> = ranks.iter().enumerate().map(start).collect();
