@@ -145,10 +145,13 @@ static double measure(void* in, void* out, size_t bytes) {
   fill(in, count * input_blocks());
   call(in, out, count);
 
-  /* Warms up while finding how many calls fill a batch. All ranks see the same times. */
+  /* Warms up while finding how many calls fill a batch. All ranks see the same times. It takes
+   * two full batches, since one may only have been stalled. */
   long calls = 1;
   double spent;
-  while ((spent = batch(in, out, count, calls)) < batch_seconds / 2) calls *= 2;
+  while ((spent = batch(in, out, count, calls)) < batch_seconds / 2 ||
+         (spent = fmin(spent, batch(in, out, count, calls))) < batch_seconds / 2)
+    calls *= 2;
   calls = ceil(calls * batch_seconds / spent);
 
   /* New inputs, so that only a timed call can leave the right result. */
