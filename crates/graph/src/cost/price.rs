@@ -186,7 +186,8 @@ impl<'a> Plan<'a> {
 
     /// A server answers whole pieces, so the first bytes cross the wire twice, one way at a time.
     fn server_filling(&self, bytes: f32) -> f32 {
-        if self.is_served() { bytes.min(SERVER_FILL) * self.far.link_byte } else { 0.0 }
+        let twice = if self.is_served() { bytes.min(SERVER_FILL) } else { 0.0 };
+        twice * SERVER_FILL_SHARE * self.far.link_byte
     }
 
     fn waiting(&self, rounds: f32, slice: f32) -> f32 {

@@ -73,6 +73,8 @@ pub(super) const QUEUED_FILL: f32 = 0.25;
 pub(super) const HIDDEN_WAIT: f32 = 0.9;
 /// What a CollNet that is a server takes in before its first result is on its way.
 pub(super) const SERVER_FILL: f32 = (64 << 10) as f32;
+/// The share of those bytes' time on the wire that shows. Fitted likewise.
+pub(super) const SERVER_FILL_SHARE: f32 = 0.5;
 /// No pipeline is cut finer than this.
 pub(super) const LEAST_PIPELINED_SLICE: u64 = 4 << 10;
 /// The share of a ring's bandwidth that is left between ranks that are not its neighbours, where

@@ -134,7 +134,7 @@ fn a_gigabit_cluster_goes_from_the_tree_to_the_ring_of_hosts() {
 }
 
 #[test]
-fn aggregators_are_chosen_once_their_pipeline_fills_and_switches_sooner() {
+fn aggregators_are_chosen_where_they_were_measured_to_win() {
     let is_chosen = |is_server, bytes| {
         let operators = [u8::MAX; _];
         let net = CollNet {
@@ -147,9 +147,9 @@ fn aggregators_are_chosen_once_their_pipeline_fills_and_switches_sooner() {
         };
         sum(Machine { collnet: Some(net), ..gigabit_cluster() }, bytes).algorithm.is_collnet()
     };
-    let sizes = [16 << 10, 64 << 10, 256 << 10];
-    assert_eq!(sizes.map(|bytes| is_chosen(true, bytes)), [false, false, true]);
-    assert_eq!(sizes.map(|bytes| is_chosen(false, bytes)), [true; 3]);
+    let sizes = [4 << 10, 16 << 10, 64 << 10, 256 << 10];
+    assert_eq!(sizes.map(|bytes| is_chosen(true, bytes)), [false, true, false, true]);
+    assert_eq!(sizes.map(|bytes| is_chosen(false, bytes)), [true; 4]);
 }
 
 #[test]
