@@ -65,7 +65,7 @@ fn stem(name: &str) -> &str {
 /// Whether `name` starts with `NCCL_` or `FERRULE_`, or with a slip of the hand for either.
 pub(super) fn is_meant_for_us(name: &str) -> bool {
     let Some((prefix, _)) = name.split_once('_') else { return false };
-    let prefix = prefix.to_ascii_uppercase();
     // Other libraries' prefixes, such as RCCL and ONECCL, are near misses that are no mistake.
-    matches!(prefix.as_str(), "NCCL" | "NCL" | "NCLL" | "NCCCL" | "FERRULE" | "FERULE" | "FERRUL")
+    let ours = ["NCCL", "NCL", "NCLL", "NCCCL", "FERRULE", "FERULE", "FERRUL"];
+    ours.iter().any(|ours| ours.eq_ignore_ascii_case(prefix))
 }
