@@ -37,7 +37,9 @@ pub fn messages(bytes: &[u8]) -> usize {
     let Some((&piece, mut rest)) = bytes.split_first() else { return 0 };
     let mut pieces = rest.chunks(usize::from(piece) * 8 + 1);
     let (mut far, near) = UnixStream::pair().unwrap();
-    near.set_nonblocking(true).unwrap();
+    // The receiver leaves short messages in the socket for a while, which can fill it.
+    [&far, &near].iter().for_each(|end| end.set_nonblocking(true).unwrap());
+    let mut unsent: &[u8] = &[];
     let socket = Socket::open(|| std::io::Result::Ok(OwnedFd::from(near).into())).unwrap();
     let Invitation { address, striping, .. } = invitation();
     let mut memory = [0; 2 * ROOM];
@@ -50,10 +52,13 @@ pub fn messages(bytes: &[u8]) -> usize {
         let length = loop {
             match receiver.test(request) {
                 Ok(Some(length)) => break length,
-                Ok(None) => match pieces.next() {
-                    Some(piece) => far.write_all(piece).unwrap(),
-                    None => return count,
-                },
+                Ok(None) => {
+                    if unsent.is_empty() {
+                        let Some(piece) = pieces.next() else { return count };
+                        unsent = piece;
+                    }
+                    unsent = &unsent[far.write(unsent).unwrap_or(0)..];
+                }
                 Err(_) => {
                     assert!(u64::from_le_bytes(*rest.first_chunk().unwrap()) > ROOM as u64);
                     return count;
@@ -79,4 +84,5 @@ fn the_entries_take_what_a_peer_sends() {
             3
         );
     }
+    assert_eq!(messages(&[vec![0], frame(1).repeat(200)].concat()), 200);
 }
