@@ -39,7 +39,7 @@ impl Link {
     /// TCP, as fast as a core drives it. Lower the bandwidth to that of a slower wire.
     pub const TCP: Self = Self { kind: LinkKind::Net, latency: 7.0, bandwidth: 4.0 };
     /// TCP between hosts, through their NICs' queues and a switch.
-    pub const ETHERNET: Self = Self { latency: 25.0, ..Self::TCP };
+    pub const ETHERNET: Self = Self { latency: 20.0, ..Self::TCP };
     /// An A100's NVLinks.
     pub const NVLINK: Self = Self { kind: LinkKind::P2p, latency: 0.7, bandwidth: 240.0 };
     /// GPUs that meet in host memory, over PCIe 4.

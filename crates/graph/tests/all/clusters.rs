@@ -127,7 +127,7 @@ fn sum(machine: Machine, bytes: u64) -> Choice {
 #[test]
 fn a_gigabit_cluster_goes_from_the_tree_to_the_ring_of_hosts() {
     let choose = |bytes| sum(gigabit_cluster(), bytes);
-    let chosen = [8, 4 << 10, 32 << 10, 48 << 10, 16 << 20].map(|bytes| choose(bytes).algorithm);
+    let chosen = [8, 4 << 10, 16 << 10, 32 << 10, 16 << 20].map(|bytes| choose(bytes).algorithm);
     assert_eq!(chosen, [Tree, Tree, Tree, Hierarchical, Hierarchical]);
     let bound = (16 << 20) as f32 * 1.5 / 119.0;
     assert!((1.0..1.05).contains(&(choose(16 << 20).microseconds / bound)));

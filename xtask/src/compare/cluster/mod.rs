@@ -35,7 +35,7 @@ pub(crate) struct Args {
     #[arg(long, default_value = "all_reduce", value_parser = clap::builder::PossibleValuesParser::new(&COLLECTIVES[..3]))]
     collective: String,
     /// Sizes of the call's larger buffer, in bytes, with K, M or G for powers of 1024
-    #[arg(long, default_value = "8,512,4K,16K,64K,256K,1M,4M,16M", value_parser = sizes)]
+    #[arg(long, default_value = "8,512,4K,8K,16K,32K,64K,256K,1M,4M,16M", value_parser = sizes)]
     sizes: Sizes,
     /// Turns that each column gets; the median counts
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
