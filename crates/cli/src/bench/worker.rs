@@ -171,22 +171,27 @@ impl Worker {
 
     fn pass(&self, Errand { to, from, bytes, calls }: Errand) -> Result<f64> {
         let (input, output) = (self.input.at(0, bytes), self.output.at(0, bytes));
-        let request = |(kind, peer): (Kind, Option<u32>)| {
-            let mut request = Request::new(kind, input, output, bytes, DataType::Uint8);
-            request.peer = peer?.into();
-            Some(self.on_stream(request))
+        let requests = |to, from, bytes| {
+            let request = |(kind, peer): (Kind, Option<u32>)| {
+                let mut request = Request::new(kind, input, output, bytes, DataType::Uint8);
+                request.peer = peer?.into();
+                Some(self.on_stream(request))
+            };
+            Vec::from_iter(
+                [(Kind::Send, to), (Kind::Receive, from)].into_iter().filter_map(request),
+            )
         };
-        let requests = Vec::from_iter(
-            [(Kind::Send, to), (Kind::Receive, from)].into_iter().filter_map(request),
-        );
+        // A send can return before its data has arrived, and a receiver can leave the barrier after
+        // that. So a sender's clock runs until it has a receipt.
+        let (transfers, receipts) = (requests(to, from, bytes), requests(from, to, 1));
         // Making the connections is no part of the time.
-        let greetings = Vec::from_iter(requests.iter().cloned().map(|mut request| {
-            request.count = 1;
-            request
-        }));
-        self.call(&greetings)?;
+        self.call(&requests(to, from, 1))?;
+        self.call(&receipts)?;
         self.barrier()?;
-        let time = self.time(|| (0..calls).try_for_each(|_| self.call(&requests)))?;
+        let time = self.time(|| {
+            (0..calls).try_for_each(|_| self.call(&transfers))?;
+            self.call(&receipts)
+        })?;
         self.barrier().map(|()| time.as_secs_f64())
     }
 
