@@ -9,7 +9,7 @@ use ferrule_net::{Buffer, Connection, Handle, Receiver, Region, Token};
 use crate::receive::Receiving;
 use crate::socket::Socket;
 use crate::stripes::Striping;
-use crate::wire::Invitation;
+use crate::wire::{HEADER_SIZE, Header, Invitation};
 
 fn invitation() -> Invitation {
     let striping = Striping::new(0, 1).expect("a connection needs no threads");
@@ -60,14 +60,15 @@ pub fn messages(bytes: &[u8]) -> usize {
                     unsent = &unsent[far.write(unsent).unwrap_or(0)..];
                 }
                 Err(_) => {
-                    assert!(u64::from_le_bytes(*rest.first_chunk().unwrap()) > ROOM as u64);
+                    assert!(Header::decode(*rest.first_chunk().unwrap()).len > ROOM);
                     return count;
                 }
             }
         };
-        let frame;
-        (frame, rest) = rest.split_at(8 + length);
-        assert_eq!(frame, [&length.to_le_bytes(), &memory[..length]].concat());
+        let Header { len, padding } = Header::decode(*rest.first_chunk().unwrap());
+        let payload;
+        (payload, rest) = rest[HEADER_SIZE + usize::from(padding)..].split_at(len);
+        assert_eq!(payload, &memory[..length]);
         assert!(memory[length..].iter().all(|byte| *byte == 0xaa));
     }
     unreachable!("the bytes run out")
@@ -77,7 +78,10 @@ pub fn messages(bytes: &[u8]) -> usize {
 fn the_entries_take_what_a_peer_sends() {
     greetings(&invitation().encode().0);
     greetings(&invitation().hello(0));
-    let frame = |length: usize| [&length.to_le_bytes()[..], &vec![5; length]].concat();
+    let frame = |len: usize| {
+        let header = Header { len, padding: len as u8 };
+        [header.encode().to_vec(), vec![0; header.padding.into()], vec![5; len]].concat()
+    };
     for piece in [0, 3, 255] {
         assert_eq!(
             messages(&[vec![piece], frame(0), frame(1000), frame(9), frame(1001)].concat()),

@@ -15,7 +15,7 @@ use crate::peek::{MOST_LEFT, Peeker};
 use crate::requests::Requests;
 use crate::socket::{Socket, part};
 use crate::stripes::{Crew, Direction, Striping};
-use crate::wire::HEADER_SIZE;
+use crate::wire::{HEADER_SIZE, Header};
 
 /// Copying this much costs about as much as the system call that it saves.
 const STAGING_SIZE: usize = 16 * 1024 + 512;
@@ -80,7 +80,7 @@ impl Receiving {
         }
     }
 
-    /// Hands staged bytes to requests. If a request is left unserved, less than a header is staged.
+    /// Hands staged bytes to requests. If one is left unserved, no byte of a payload is staged.
     fn deliver(&mut self) -> Result<()> {
         while let Some(slot) = self.requests.front() {
             let filled = match self.filled {
@@ -89,12 +89,16 @@ impl Receiving {
                     let Some(&header) = self.staging[self.staged.clone()].first_chunk() else {
                         break;
                     };
-                    let size = u64::from_le_bytes(header);
-                    if size > slot.buffer.len as u64 {
-                        return Err(truncated(self.peer, size, slot.buffer.len));
+                    let Header { len, padding } = Header::decode(header);
+                    if len > slot.buffer.len {
+                        return Err(truncated(self.peer, len, slot.buffer.len));
                     }
-                    self.staged.start += HEADER_SIZE;
-                    slot.buffer.len = size as usize;
+                    let lead = HEADER_SIZE + usize::from(padding);
+                    if lead > self.staged.len() {
+                        break;
+                    }
+                    self.staged.start += lead;
+                    slot.buffer.len = len;
                     self.recent = [self.recent[1], slot.buffer.len];
                     // SAFETY: the buffer is lent until the request, and so the job, is done.
                     slot.job = unsafe { self.crew.take(slot.buffer) };
@@ -166,7 +170,7 @@ impl Drop for Receiving {
 }
 
 #[cold]
-fn truncated(peer: SocketAddr, size: u64, room: usize) -> Error {
+fn truncated(peer: SocketAddr, size: usize, room: usize) -> Error {
     let message = format!("{peer} sent a message of {size} bytes to a receive of {room} bytes");
     Error::new(ErrorKind::Truncated, message)
 }

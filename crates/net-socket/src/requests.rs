@@ -12,6 +12,8 @@ pub(crate) struct Slot {
     pub(crate) buffer: Buffer,
     /// Set if the payload travels on the extra sockets.
     pub(crate) job: Option<Job>,
+    /// Bytes that are sent between the header and the payload.
+    pub(crate) padding: u8,
     /// The request that holds this slot, until it has been reported done.
     request: Option<Request>,
 }
@@ -28,7 +30,7 @@ pub(crate) struct Requests {
 impl Requests {
     pub(crate) fn new() -> Self {
         let buffer = Buffer::new(std::ptr::null(), 0, Region::NONE);
-        let slots = [Slot { buffer, job: None, request: None }; CAPACITY];
+        let slots = [Slot { buffer, job: None, padding: 0, request: None }; CAPACITY];
         Self { slots, posted: 0, served: 0, failure: None }
     }
 
@@ -41,7 +43,7 @@ impl Requests {
         if slot.request.is_some() {
             return Ok(None);
         }
-        *slot = Slot { buffer, job: None, request: Some(request) };
+        *slot = Slot { buffer, job: None, padding: 0, request: Some(request) };
         self.posted += 1;
         Ok(Some((request, slot)))
     }

@@ -10,12 +10,14 @@ use ferrule_net::{Buffer, Connection, Error, ErrorKind, Request, Result, Sender}
 use crate::requests::{Requests, Slot};
 use crate::socket::{Socket, part};
 use crate::stripes::{Crew, Direction, Striping};
-use crate::wire::{HEADER_SIZE, MAX_MESSAGE};
+use crate::wire::{HEADER_SIZE, Header, MAX_MESSAGE};
 
 /// The most messages in one system call.
 const BATCH: usize = 8;
 /// Up to this size, copying the parts together costs less than having the kernel gather them.
 const JOINED_SIZE: usize = 2048;
+/// As long as the distance that [`padding`] makes. A whole number of cache lines is slower.
+static PADDING: [u8; 96] = [0; _];
 
 pub(crate) struct Sending {
     socket: Socket,
@@ -26,9 +28,21 @@ pub(crate) struct Sending {
     crew: Crew,
 }
 
-/// The bytes of a request's payload that follow its header.
-fn inline_len(slot: &Slot) -> usize {
-    if slot.job.is_some() { 0 } else { slot.buffer.len }
+/// The lengths of what a request sends on the main socket: header, padding and payload.
+fn lengths(slot: &Slot) -> [usize; 3] {
+    [HEADER_SIZE, slot.padding.into(), if slot.job.is_some() { 0 } else { slot.buffer.len }]
+}
+
+/// The padding for a payload at `address` that would start `offset` bytes into a system call.
+///
+/// An idle socket's kernel copies that call to the start of a page, with a string move. On AMD's
+/// cores that is twenty times as slow where the sink is just past the source within a page, which
+/// it would be for a payload at the start of a page, or of a tensor that PyTorch has allocated.
+fn padding(address: usize, offset: usize) -> u8 {
+    match offset.wrapping_sub(address) % 4096 {
+        distance @ 1..64 => (PADDING.len() - distance) as u8,
+        _ => 0,
+    }
 }
 
 impl Sending {
@@ -50,13 +64,12 @@ impl Sending {
 
     fn send_batch(&mut self) -> io::Result<()> {
         let mut headers = [[0; HEADER_SIZE]; BATCH];
-        let mut parts = [part(std::ptr::null(), 0); 2 * BATCH];
+        let mut parts = [part(std::ptr::null(), 0); 3 * BATCH];
         let (mut count, mut skip) = (0, self.sent);
         for (slot, header) in self.requests.unserved().zip(&mut headers) {
-            *header = (slot.buffer.len as u64).to_le_bytes();
-            for (start, len) in
-                [(header.as_ptr(), HEADER_SIZE), (slot.buffer.ptr, inline_len(slot))]
-            {
+            *header = Header { len: slot.buffer.len, padding: slot.padding }.encode();
+            let starts = [header.as_ptr(), PADDING.as_ptr(), slot.buffer.ptr];
+            for (start, len) in starts.into_iter().zip(lengths(slot)) {
                 if len > skip {
                     parts[count] = part(start.wrapping_add(skip), len - skip);
                     count += 1;
@@ -76,11 +89,11 @@ impl Sending {
             }
             (parts[0], count) = (part(start, len), 1);
         }
-        // SAFETY: the parts lie in this frame, or in buffers lent until their requests are done.
+        // SAFETY: the parts lie in this frame, in `PADDING`, or in buffers lent until their requests are done.
         self.sent += unsafe { self.socket.send(&parts[..count]) }?;
 
         while let Some(slot) = self.requests.front()
-            && let Some(beyond) = self.sent.checked_sub(HEADER_SIZE + inline_len(slot))
+            && let Some(beyond) = self.sent.checked_sub(lengths(slot).iter().sum())
         {
             self.sent = beyond;
             self.requests.pop_front();
@@ -104,9 +117,13 @@ impl Sender for Sending {
             let message = format!("a message of {} bytes is above {MAX_MESSAGE}", buffer.len);
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
+        let ahead: usize = self.requests.unserved().flat_map(lengths).sum();
         let Some((request, slot)) = self.requests.post(buffer)? else { return Ok(None) };
         // SAFETY: the buffer is lent until the request, and so the job, is done.
         slot.job = unsafe { self.crew.take(buffer) };
+        if slot.job.is_none() && buffer.len > JOINED_SIZE {
+            slot.padding = padding(buffer.ptr.addr(), ahead + HEADER_SIZE);
+        }
         Ok(Some(request))
     }
 }

@@ -4,7 +4,7 @@
 //! sender                                 receiver
 //!   hello: magic, token, socket's index ->            on each of the connection's sockets
 //!                                       <- WELCOME or REFUSED
-//!   length (8 bytes), payload           ->            on socket 0, for each message
+//!   header, padding, payload            ->            on socket 0, for each message
 //! ```
 //!
 //! Nothing follows the verdict from the receiver. So the sender never closes with bytes unread,
@@ -26,6 +26,24 @@ pub(crate) const REFUSED: u8 = b'-';
 pub(crate) const HEADER_SIZE: usize = 8;
 /// TCP has no limit; this is the most that NCCL lets a plugin declare.
 pub(crate) const MAX_MESSAGE: usize = 1 << 40;
+
+/// What begins a message: the payload's length in seven bytes, and the padding's in one.
+#[derive(Clone, Copy)]
+pub(crate) struct Header {
+    pub(crate) len: usize,
+    pub(crate) padding: u8,
+}
+
+impl Header {
+    pub(crate) fn encode(self) -> [u8; HEADER_SIZE] {
+        (self.len as u64 | u64::from(self.padding) << 56).to_le_bytes()
+    }
+
+    pub(crate) fn decode(mut bytes: [u8; HEADER_SIZE]) -> Self {
+        let padding = std::mem::take(&mut bytes[7]);
+        Self { len: u64::from_le_bytes(bytes) as usize, padding }
+    }
+}
 
 /// The content of a handle.
 #[derive(Clone, Copy)]

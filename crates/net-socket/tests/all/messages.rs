@@ -30,6 +30,19 @@ fn messages_around_every_threshold_arrive_whole_and_in_order() {
 }
 
 #[test]
+fn a_payload_arrives_whole_from_any_place_in_a_page() {
+    let (mut sender, mut receiver) = pair(&[]);
+    let bytes = pattern(3 * 4096, 0).leak();
+    for payload in bytes.windows(3000).take(4096) {
+        // SAFETY: the bytes live forever.
+        let request = unsafe { sender.isend(Buffer::new(payload.as_ptr(), 3000, Region::NONE)) };
+        let request = request.unwrap().unwrap();
+        assert_eq!(wait(|| sender.test(request)).unwrap(), payload.len());
+        assert!(receive(&mut *receiver, payload.len()).unwrap() == payload);
+    }
+}
+
+#[test]
 fn any_message_or_the_close_can_follow_any_run_of_tiny_ones() {
     for run in 0..12 {
         let (mut sender, mut receiver) = pair(&[]);
