@@ -40,15 +40,14 @@ fn main() {
     {
         let reducer = Reducer::new(data, op, 0, 2);
         print!("{data:10} {op} {sources}->{sinks} {:6}", if stream { "stream" } else { "" });
+        let (from, to) = ([a.cast_const(), b], [c, d]);
         for bytes in SIZES {
             let pass = Pass {
-                sources: &[a.cast_const(), b][..sources],
-                sinks: &[c, d][..sinks],
-                bytes,
                 pre: Some(0),
                 post: true,
                 stream: stream.then_some(0),
                 is_cold: bytes > 1 << 20,
+                ..Pass::new(&from[..sources], &to[..sinks], bytes)
             };
             // SAFETY: the four buffers are distinct, and as long as the largest size.
             let (ours, memcpy) = unsafe {

@@ -25,6 +25,8 @@ pub(super) unsafe fn copy(pass: &Pass, _: u64) {
         // SAFETY: the caller vouches for the memory, and a sink overlaps exactly or not at all.
         unsafe { copy_short(source, sink, pass.bytes) };
     }
+    // SAFETY: as the caller promises.
+    unsafe { pass.refill(0..pass.bytes) }
 }
 
 /// Copies `bytes`, unless `from` is `to`.
@@ -82,6 +84,8 @@ pub(super) unsafe fn copy_long(level: Level, pass: &Pass) {
                 }
             }
         }
+        // SAFETY: likewise.
+        unsafe { pass.refill(at..at + bytes) };
     }
     if pass.stream.is_some() {
         fence();

@@ -11,7 +11,6 @@ use super::vectors::{Avx2, Avx512};
 use super::vectors::{Baseline, Level, Vectors, fence};
 use super::{Pass, Scaling};
 use ferrule_base::{DataType, OpKind};
-use std::ptr;
 
 /// Runs a pass, given the factor of its pre-step or the divisor of its post-step. It is as unsafe
 /// as [`super::Reducer::run`], and needs a CPU with its level.
@@ -85,8 +84,8 @@ fn streaming(pass: &Pass, element: usize) -> (Option<usize>, usize) {
 
 /// Writes `group`, a whole number of vectors, to `to`, which is aligned if `stream`.
 #[inline(always)]
-unsafe fn write<V: Vectors, Group>(group: &Group, to: *mut u8, stream: bool) {
-    let (from, vectors) = (ptr::from_ref(group).cast::<u8>(), size_of::<Group>() / V::BYTES);
+unsafe fn write<V: Vectors, Group>(group: *const Group, to: *mut u8, stream: bool) {
+    let (from, vectors) = (group.cast::<u8>(), size_of::<Group>() / V::BYTES);
     // SAFETY: each vector lies within the group, for which the caller has room at `to`.
     unsafe {
         if stream {
@@ -160,7 +159,10 @@ unsafe fn reduce_groups<V: Vectors, F: Format, O: Operator>(
         unsafe {
             reduce_group::<V, F, O, GROUP>(pass, argument, at, &mut group);
             for (index, sink) in pass.sinks.iter().enumerate() {
-                write::<V, _>(&group, sink.add(at), stream == Some(index));
+                write::<V, _>(&raw const group, sink.add(at), stream == Some(index));
+            }
+            if let Some((from, to)) = pass.refill {
+                write::<V, [F::Bits; GROUP]>(from.as_ptr().add(at).cast(), to.add(at), false);
             }
         }
         at += size_of_val(&group);
@@ -176,7 +178,9 @@ unsafe fn reduce_edge<F: Format, O: Operator>(pass: &Pass, argument: u64, at: us
         let at = reduce_short::<F, O, 16>(pass, argument, at, end);
         let at = reduce_short::<F, O, 4>(pass, argument, at, end);
         reduce_short::<F, O, 1>(pass, argument, at, end);
-    })
+    });
+    // SAFETY: likewise.
+    unsafe { pass.refill(at..end) }
 }
 
 /// Reduces as many groups of `N` as lie between `at` and `end`, and returns where they stop.

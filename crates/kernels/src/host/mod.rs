@@ -17,6 +17,8 @@ pub use cache::{Intent, prefetch};
 pub use copy::{Refill, copy_bytes};
 use ferrule_base::{DataType, OpKind};
 use kernel::Kernel;
+use std::ops::Range;
+use std::ptr::NonNull;
 pub use vectors::Level;
 
 /// One sweep over memory: the sources are reduced from left to right, into every sink.
@@ -36,13 +38,37 @@ pub struct Pass<'a> {
     pub stream: Option<usize>,
     /// Whether some source is unlikely to be in any cache. Reading ahead slows one that is.
     pub is_cold: bool,
+    /// The source and sink of a copy to make on the way. Each part is copied once that part of the
+    /// pass is done, so where the sink is one of the pass's sources it is next to free.
+    pub refill: Option<(NonNull<u8>, *mut u8)>,
 }
 
 impl<'a> Pass<'a> {
     /// A pass within the caches, with no pre- or post-step.
     #[inline(always)]
     pub fn new(sources: &'a [*const u8], sinks: &'a [*mut u8], bytes: usize) -> Self {
-        Self { sources, sinks, bytes, pre: None, post: false, stream: None, is_cold: false }
+        Self {
+            sources,
+            sinks,
+            bytes,
+            pre: None,
+            post: false,
+            stream: None,
+            is_cold: false,
+            refill: None,
+        }
+    }
+
+    /// Makes that `part` of the copy that [`Self::refill`] asks for. As unsafe as any kernel.
+    #[inline(always)]
+    unsafe fn refill(&self, part: Range<usize>) {
+        if let Some((from, to)) = self.refill {
+            // SAFETY: as the caller promises.
+            unsafe {
+                to.add(part.start)
+                    .copy_from_nonoverlapping(from.as_ptr().add(part.start), part.len())
+            };
+        }
     }
 }
 

@@ -156,9 +156,11 @@ fn compare_a_random_pass(random: &mut Random, data: DataType, op: OpKind) {
     let (post, is_cold) = (random.below(2) == 0, random.below(2) == 0);
 
     let (room, grain) = (count * size + 128, [1, size][random.below(2)]);
-    let mut starts: Vec<_> = (0..sources + sinks)
+    let mut starts: Vec<_> = (0..sources + sinks + 1)
         .map(|buffer| buffer * room + random.below(64) / grain * grain)
         .collect();
+    let filling = starts.pop().unwrap();
+    let refilled = (random.below(3) == 0).then(|| starts[random.below(sources)]);
     if random.below(2) == 0 {
         starts[sources + random.below(sinks)] = starts[random.below(sources)];
     }
@@ -168,7 +170,8 @@ fn compare_a_random_pass(random: &mut Random, data: DataType, op: OpKind) {
         pre: if let Scaling::Pre(factor) = scaling { pre.map(|pre| (pre, factor)) } else { None },
         post: if let Scaling::Post(ranks) = scaling { post.then_some(ranks) } else { None },
     };
-    let mut before = vec![0xa5; starts.len() * room];
+    let mut before = vec![0xa5; (starts.len() + 1) * room];
+    before[filling..].fill_with(|| random.below(256) as u8);
     let mut expected = before.clone();
     for element in 0..count {
         let inputs: Vec<_> = (0..sources).map(|_| random.element(data)).collect();
@@ -182,6 +185,7 @@ fn compare_a_random_pass(random: &mut Random, data: DataType, op: OpKind) {
         let result = model.reduce(&inputs);
         starts[sources..].iter().for_each(|start| put(&mut expected, *start, result));
     }
+    refilled.inspect(|&to| expected.copy_within(filling..filling + count * size, to));
 
     for level in Level::available() {
         let mut memory = before.clone();
@@ -189,7 +193,9 @@ fn compare_a_random_pass(random: &mut Random, data: DataType, op: OpKind) {
         let addresses: Vec<_> = starts.iter().map(|start| base.wrapping_add(*start)).collect();
         let readable: Vec<_> = addresses[..sources].iter().map(|at| at.cast_const()).collect();
         let (sinks, bytes) = (&addresses[sources..], count * size);
-        let pass = Pass { sources: &readable, sinks, bytes, pre, post, stream, is_cold };
+        let refill =
+            NonNull::new(base.wrapping_add(filling)).zip(refilled.map(|to| base.wrapping_add(to)));
+        let pass = Pass { sources: &readable, sinks, bytes, pre, post, stream, is_cold, refill };
         // SAFETY: the buffers lie within `memory`, apart or exactly on one another.
         unsafe {
             if sources == 1
