@@ -18,8 +18,10 @@
 
 mod host;
 mod namespaces;
+mod resets;
 
 pub use host::{Host, Nic};
+pub use resets::reset_connections;
 
 use namespaces::Namespaces;
 use std::io;

@@ -6,6 +6,7 @@ use crate::connect::Connecting;
 use crate::net::{NetLink, RESUMES};
 use crate::shm::ShmLink;
 use ferrule_base::{Fingerprint, Protocol};
+use std::ptr::NonNull;
 use std::time::Duration;
 
 /// Slices of full size that may be on their way in each direction of a link.
@@ -103,21 +104,31 @@ impl Link {
         matches!(&self.0, Kind::Shm(link) if !link.has_spare())
     }
 
-    /// Whether a loan comes back only by a message. Others ride on later slices or pass meanwhile,
-    /// but the end of a call would wait for that of its last slice, which is sooner copied.
+    /// Whether the last slice before a flush is copied in the end, even if it is lent: it may have to
+    /// be sent again, and an acknowledgement would take longer.
     #[inline]
-    pub fn returns_loans_slowly(&self) -> bool {
+    pub fn copies_last_loan(&self) -> bool {
         RESUMES && self.is_network()
     }
 
-    /// Sends the reserved slice from where it lies.
+    /// Sends the reserved slice from where it lies. It `is_last` if none follows before the flush.
     ///
     /// # Safety
     /// [`Self::can_lend`] has just agreed. The memory stays readable until [`Self::flush`] says
     /// that all is settled or the link is dropped, and unchanged until the peer has released it.
     #[inline]
-    pub unsafe fn lend(&mut self, fingerprint: Fingerprint, data: *const u8, bytes: usize) {
-        dispatch!(self.lend(fingerprint, data, bytes))
+    pub unsafe fn lend(&mut self, call: Fingerprint, data: *const u8, bytes: usize, is_last: bool) {
+        dispatch!(self.lend(call, data, bytes, is_last))
+    }
+
+    /// The loan that the link is going to copy, if that had better be done now, over the slice of
+    /// `bytes` that is taken, while each part of it is in the cache.
+    ///
+    /// # Safety
+    /// If there is one, the caller makes that copy before it releases the slice.
+    #[inline]
+    pub unsafe fn refill(&mut self, bytes: usize) -> Option<NonNull<u8>> {
+        if let Kind::Net(link) = &mut self.0 { link.refill(bytes) } else { None }
     }
 
     /// Whether the next slice has arrived. The arguments say what is expected, and are only a hint.

@@ -3,16 +3,13 @@
 
 use ferrule_base::settings::{Settings, Variables};
 use ferrule_base::{Channel, Fingerprint, Protocol, Rank};
-use ferrule_testbed::{Cluster, Layout};
+use ferrule_testbed::{Cluster, Layout, reset_connections};
 use ferrule_transport::{Fabric, Joining, Link, Network, Result, UniqueId};
 use std::io::{BufRead, BufReader, Write};
-use std::mem::ManuallyDrop;
-use std::net::{SocketAddr, TcpStream};
-use std::os::fd::FromRawFd;
 use std::process::{Child, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, fs, io, thread};
+use std::{env, io, thread};
 
 const DEADLINE: Duration = Duration::from_secs(120);
 /// Makes this program a rank.
@@ -68,7 +65,8 @@ impl End {
         until(|| {
             while self.sent < goal.0 && self.send()? {
                 if self.sent.is_multiple_of(period) {
-                    reset_connections();
+                    // Those on `eth1`.
+                    reset_connections(|peer| peer.octets()[2] == 1);
                 }
             }
             while self.received < goal.1 && self.receive()? {}
@@ -84,7 +82,7 @@ impl End {
         let fingerprint = Fingerprint { bytes: bytes as u64, call: self.sent as u64 };
         if self.link.can_lend(data, bytes) && !self.sent.is_multiple_of(3) {
             // SAFETY: the pattern never changes, and outlives the link.
-            unsafe { self.link.lend(fingerprint, data, bytes) };
+            unsafe { self.link.lend(fingerprint, data, bytes, self.sent % 3 == 1) };
         } else {
             // SAFETY: the slot has room for the slice.
             unsafe { self.link.slot(bytes, Protocol::Simple).copy_from(data, bytes) };
@@ -113,20 +111,6 @@ fn until<T>(mut poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         match poll()? {
             Some(answer) => return Ok(answer),
             None => thread::sleep(Duration::from_micros(100)),
-        }
-    }
-}
-
-/// Has the kernel reset this process's connections on `eth1`, and drop what they hold.
-fn reset_connections() {
-    let open = fs::read_dir("/proc/self/fd").unwrap();
-    for fd in open.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()) {
-        // SAFETY: it is only asked for its peer, and not closed.
-        let peer = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(fd) }).peer_addr();
-        if matches!(peer, Ok(SocketAddr::V4(peer)) if peer.ip().octets()[2] == 1) {
-            let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as _, sa_data: [0; 14] };
-            // SAFETY: the address has that length.
-            unsafe { libc::connect(fd, &nowhere, size_of_val(&nowhere) as _) };
         }
     }
 }

@@ -37,6 +37,12 @@ pub(super) struct Port {
 }
 
 impl Port {
+    /// Whether the next slice to go out is the last of all started calls.
+    #[inline]
+    pub(super) fn is_at_last_slice(&self) -> bool {
+        self.passed[OUT] + 1 == self.promised[OUT]
+    }
+
     /// Takes the slice that has arrived, if it is `bytes` of this call.
     #[inline(always)]
     pub(super) fn take(&mut self, call: Fingerprint, bytes: usize) -> Result<*const u8, Fault> {

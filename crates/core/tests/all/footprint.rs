@@ -1,27 +1,13 @@
 //! What a communicator takes from its machine: memory, and CPU time while it is idle.
 
-use crate::harness::{Transport, in_time, ranks};
+use crate::harness::{Transport, alone, ranks};
 use ferrule::{Communicator, Group, Op, Operation};
-use std::process::Command;
 use std::sync::Barrier;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 const RANKS: u32 = 8;
 const MIB: usize = 1 << 20;
-
-/// Runs the calling test's `body` in a process of its own, where no other test adds to the figures.
-fn alone(body: impl FnOnce()) {
-    const MARK: &str = "FOOTPRINT_TEST_IS_ALONE";
-    if env::var_os(MARK).is_some() {
-        return body();
-    }
-    let mut again = Command::new(env::current_exe().unwrap());
-    again.args(["--exact", thread::current().name().unwrap()]).env(MARK, "1");
-    let output = in_time(|| again.output()).unwrap();
-    let printed = String::from_utf8_lossy(&output.stdout);
-    assert!(printed.contains(" 1 passed"), "{printed}{}", String::from_utf8_lossy(&output.stderr));
-}
 
 /// This process's bytes of private and of shared memory, with each page counted once.
 fn resident() -> [usize; 2] {

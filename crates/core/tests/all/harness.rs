@@ -2,9 +2,10 @@
 
 use ferrule::{Communicator, Config, ErrorKind, Result};
 use std::panic::resume_unwind;
+use std::process::Command;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
 const DEADLINE: Duration = Duration::from_secs(120);
 
@@ -51,6 +52,19 @@ pub(crate) fn in_time<T>(test: impl FnOnce() -> T) -> T {
         }
     });
     test()
+}
+
+/// Runs the calling test's `body` in a process of its own, which no other test touches.
+pub(crate) fn alone(body: impl FnOnce()) {
+    const MARK: &str = "TEST_IS_ALONE";
+    if env::var_os(MARK).is_some() {
+        return body();
+    }
+    let mut again = Command::new(env::current_exe().unwrap());
+    again.args(["--exact", thread::current().name().unwrap()]).env(MARK, "1");
+    let output = in_time(|| again.output()).unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    assert!(printed.contains(" 1 passed"), "{printed}{}", String::from_utf8_lossy(&output.stderr));
 }
 
 /// Runs `body` on a thread for each item, and gives the results in order.

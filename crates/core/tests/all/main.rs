@@ -12,3 +12,4 @@ mod operations;
 mod pending;
 mod program;
 mod random;
+mod resets;

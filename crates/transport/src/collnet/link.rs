@@ -97,7 +97,7 @@ impl CollNetLink {
         false
     }
 
-    pub(crate) fn lend(&mut self, _: Fingerprint, _: *const u8, _: usize) {
+    pub(crate) fn lend(&mut self, _: Fingerprint, _: *const u8, _: usize, _: bool) {
         unreachable!("a CollNet takes no loans")
     }
 

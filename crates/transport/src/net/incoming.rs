@@ -39,6 +39,9 @@ pub(super) struct Incoming {
     loan_returned: bool,
     /// Our slices that the peer has released.
     acknowledged: u64,
+    /// Buffers that hold slices of ours, each until that many are acknowledged. They come from this
+    /// half's pool, since those that it receives into are in the cache.
+    kept: VecDeque<(usize, u64)>,
 }
 
 impl Incoming {
@@ -56,6 +59,7 @@ impl Incoming {
             reported: 0,
             loan_returned: false,
             acknowledged: 0,
+            kept: VecDeque::with_capacity(SLOTS as usize),
         }
     }
 
@@ -118,6 +122,35 @@ impl Incoming {
         }
     }
 
+    /// Whether the oldest slice has a buffer of the pool to itself.
+    pub(super) fn has_spare(&self) -> bool {
+        self.arrived.front().is_some_and(|it| it.header.kind != COPIED && it.place.is_some())
+    }
+
+    /// Keeps that buffer out of the pool `until` so many of our slices are acknowledged.
+    pub(super) fn keep_spare(&mut self, until: u64) -> *mut u8 {
+        let index = self.arrived[0].place.take().expect("the slice has a buffer to itself");
+        self.kept.push_back((index, until));
+        self.pool.address(index, 0)
+    }
+
+    /// As [`Self::keep_spare`], with the buffer that was free last.
+    pub(super) fn keep_any(&mut self, until: u64) -> crate::Result<*mut u8> {
+        let index = self.take_buffer()?;
+        self.kept.push_back((index, until));
+        Ok(self.pool.address(index, 0))
+    }
+
+    fn take_buffer(&mut self) -> crate::Result<usize> {
+        while let Some(&(index, until)) = self.kept.front()
+            && until <= self.acknowledged
+        {
+            self.kept.pop_front();
+            self.pool.put(index);
+        }
+        self.pool.take()
+    }
+
     fn recycle(&mut self, place: Place) {
         place.into_iter().for_each(|index| self.pool.put(index));
     }
@@ -166,18 +199,17 @@ impl Incoming {
     }
 
     fn post(&mut self) -> Result<()> {
-        while self.posted.len() < self.depth {
+        while self.posted.len() < self.depth && self.receiver.is_some() {
             let wished_for = self.wished_for();
-            let Some(receiver) = &mut self.receiver else { break };
-            let (place, buffer) = match wished_for {
-                Some(buffer) => (None, Ok(buffer)),
-                None => {
-                    let lacking =
-                        |why: crate::Error| Error::new(ErrorKind::System, why.to_string());
-                    let (index, len) =
-                        (self.pool.take().map_err(lacking)?, self.pool.message_bytes());
-                    (Some(index), self.pool.buffer(index, 0..len, &mut **receiver))
+            let lacking = |why: crate::Error| Error::new(ErrorKind::System, why.to_string());
+            let place = wished_for.is_none().then(|| self.take_buffer());
+            let place = place.transpose().map_err(lacking)?;
+            let receiver = self.receiver.as_mut().expect("it was there just now");
+            let buffer = match place {
+                Some(index) => {
+                    self.pool.buffer(index, 0..self.pool.message_bytes(), &mut **receiver)
                 }
+                None => Ok(wished_for.expect("there is no other place")),
             };
             // SAFETY: the buffer is out of the pool, or given up by the user, until the request is done.
             match buffer.and_then(|buffer| Ok((buffer, unsafe { receiver.irecv(buffer) }?))) {

@@ -22,6 +22,8 @@ use crate::{Result, SLOTS, Slice};
 use ferrule_base::{Fingerprint, Protocol};
 use ferrule_net::{Buffer, Region};
 use session::Session;
+use std::mem;
+use std::ptr::{self, NonNull};
 use std::time::{Duration, Instant};
 
 /// False only in the build that measures what numbers and acknowledgements cost.
@@ -38,6 +40,19 @@ pub(crate) struct NetLink {
     generation: Generation,
     /// Whether the plugin can send from any memory.
     lends: bool,
+    spare: Spare,
+}
+
+/// The buffer of the slice that is taken. What must be kept for sending again is best written there:
+/// its lines are in the cache, so that costs next to nothing, where a copy elsewhere costs a tenth.
+#[derive(Clone, Copy, PartialEq)]
+enum Spare {
+    None,
+    Free,
+    /// It is the slot of the next slice, at this address.
+    Slot(usize),
+    /// The user is copying the brief loan into it.
+    Refilling,
 }
 
 impl NetLink {
@@ -45,7 +60,7 @@ impl NetLink {
     pub(crate) fn new(route: Route, slot_bytes: usize) -> Result<Self> {
         let lends = route.net.devices().iter().all(|device| !device.registration_pins);
         let session = mender::adopt(Session::new(route, slot_bytes, Instant::now()))?;
-        Ok(Self { session, generation: Generation::current(), lends })
+        Ok(Self { session, generation: Generation::current(), lends, spare: Spare::None })
     }
 
     /// See [`Link::lag`](crate::Link::lag). A back end that copies through the kernel may still be
@@ -69,15 +84,27 @@ impl NetLink {
         })
     }
 
-    pub(crate) fn slot(&mut self, _: usize, _: Protocol) -> *mut u8 {
-        self.with(|session| session.outgoing.slot())
+    pub(crate) fn slot(&mut self, bytes: usize, _: Protocol) -> *mut u8 {
+        if self.spare == Spare::Free && self.goes_apart(bytes) {
+            let slot = self.with(|it| it.incoming.keep_spare(it.outgoing.sent() + 1));
+            self.spare = Spare::Slot(slot.expose_provenance());
+        }
+        match self.spare {
+            Spare::Slot(slot) => ptr::with_exposed_provenance_mut(slot),
+            _ => self.with(|session| session.outgoing.slot()),
+        }
     }
 
     pub(crate) fn publish(&mut self, fingerprint: Fingerprint, bytes: usize, _: Protocol) {
-        let goes_apart = self.goes_apart(bytes);
-        self.with(|Session { outgoing, incoming, .. }| match goes_apart {
-            true => outgoing.publish_apart(fingerprint, bytes, incoming.acknowledge()),
-            false => outgoing.publish(fingerprint, bytes, incoming.acknowledge()),
+        let (spare, goes_apart) =
+            (mem::replace(&mut self.spare, Spare::None), self.goes_apart(bytes));
+        self.with(|Session { outgoing, incoming, .. }| match spare {
+            Spare::Slot(slot) => {
+                let data = Buffer::new(ptr::with_exposed_provenance(slot), bytes, Region::NONE);
+                outgoing.send_kept(fingerprint, data, incoming.acknowledge());
+            }
+            _ if goes_apart => outgoing.publish_apart(fingerprint, bytes, incoming.acknowledge()),
+            _ => outgoing.publish(fingerprint, bytes, incoming.acknowledge()),
         });
     }
 
@@ -90,10 +117,27 @@ impl NetLink {
         self.goes_apart(bytes)
     }
 
-    pub(crate) fn lend(&mut self, fingerprint: Fingerprint, data: *const u8, bytes: usize) {
+    pub(crate) fn lend(&mut self, call: Fingerprint, data: *const u8, bytes: usize, is_last: bool) {
+        let data = Buffer::new(data, bytes, Region::NONE);
         self.with(|Session { outgoing, incoming, .. }| {
-            outgoing.lend(fingerprint, data, bytes, incoming.acknowledge());
+            // Other loans come back on later slices, or meanwhile. A copy is quicker than the
+            // message that the last one would need.
+            match RESUMES && is_last && outgoing.brief_loan(incoming.acknowledged()).is_none() {
+                true => outgoing.lend_briefly(call, data, incoming.acknowledge()),
+                false => outgoing.lend(call, data, incoming.acknowledge()),
+            }
         });
+    }
+
+    /// See [`Link::refill`](crate::Link::refill).
+    pub(crate) fn refill(&mut self, bytes: usize) -> Option<NonNull<u8>> {
+        if self.spare != Spare::Free {
+            return None;
+        }
+        let (loan, _) = self.with(|it| it.outgoing.brief_loan(it.incoming.acknowledged()))?;
+        NonNull::new(loan.ptr)
+            .filter(|_| loan.len == bytes)
+            .inspect(|_| self.spare = Spare::Refilling)
     }
 
     pub(crate) fn has_slice(&mut self, _: usize, _: Protocol) -> Result<bool> {
@@ -112,11 +156,22 @@ impl NetLink {
     }
 
     pub(crate) fn take(&mut self) -> Result<Slice> {
-        Ok(self.with(|session| session.incoming.slice()))
+        let (slice, has_spare) = self.with(|it| (it.incoming.slice(), it.incoming.has_spare()));
+        self.spare = if has_spare && self.lends { Spare::Free } else { Spare::None };
+        Ok(slice)
     }
 
     pub(crate) fn release(&mut self) -> Result<()> {
-        self.with(|session| session.incoming.release());
+        let is_refilled = self.spare == Spare::Refilling;
+        self.with(|Session { outgoing, incoming, .. }| {
+            if is_refilled && let Some((_, until)) = outgoing.brief_loan(incoming.acknowledged()) {
+                outgoing.replace_brief_loan(incoming.keep_spare(until));
+            }
+            incoming.release();
+        });
+        if !matches!(self.spare, Spare::Slot(_)) {
+            self.spare = Spare::None;
+        }
         Ok(())
     }
 
@@ -128,7 +183,11 @@ impl NetLink {
         self.with(|session| {
             push(session)?;
             let has_loans_back = is_acknowledged(session, session.outgoing.lent())?;
-            Ok(is_sent(session)? && has_loans_back)
+            let is_sent = is_sent(session)?;
+            if is_sent {
+                copy_brief_loan(session)?;
+            }
+            Ok(is_sent && has_loans_back)
         })
     }
 }
@@ -151,6 +210,18 @@ fn push(Session { outgoing, incoming, .. }: &mut Session) -> Result<()> {
         outgoing.acknowledge(incoming.acknowledge(), is_awaited);
     }
     outgoing.flush();
+    Ok(())
+}
+
+/// It is done this late so that the slice is on its way meanwhile.
+#[inline(always)]
+fn copy_brief_loan(Session { outgoing, incoming, .. }: &mut Session) -> Result<()> {
+    if let Some((loan, until)) = outgoing.brief_loan(incoming.acknowledged()) {
+        let copy = incoming.keep_any(until)?;
+        // SAFETY: the loan is readable until a flush has settled it, and a buffer holds any slice.
+        unsafe { copy.copy_from_nonoverlapping(loan.ptr, loan.len) };
+        outgoing.replace_brief_loan(copy);
+    }
     Ok(())
 }
 

@@ -15,6 +15,7 @@ const FULL_MESSAGE: usize = 16 << 10;
 enum Body {
     /// A part of a buffer of the pool. The next message may be another part of it.
     Pooled(usize, Range<usize>),
+    /// The user's memory, or some that the other half keeps for us.
     Lent(Buffer),
 }
 
@@ -51,8 +52,10 @@ pub(super) struct Outgoing {
     /// The messages up to the last that the peer waits for.
     awaited: usize,
     sent: u64,
-    /// `sent`, just after the last loan.
+    /// `sent`, just after the last loan that comes back by an acknowledgement.
     lent: u64,
+    /// A loan that is to be replaced by a copy instead, and `sent` just after it.
+    brief: Option<(Buffer, u64)>,
     /// The acknowledgement in the last frame.
     told: u64,
     /// The last message's mark, and the receiver's [`Mark::progress`] once it has that message.
@@ -74,6 +77,7 @@ impl Outgoing {
             awaited: 0,
             sent: 0,
             lent: 0,
+            brief: None,
             told: 0,
             mark: Mark::default(),
             progress: 0,
@@ -161,16 +165,36 @@ impl Outgoing {
         self.follow_with(Body::Pooled(index, start..start + bytes));
     }
 
-    pub(super) fn lend(
-        &mut self,
-        fingerprint: Fingerprint,
-        data: *const u8,
-        bytes: usize,
-        acknowledged: u64,
-    ) {
-        self.add_frame(LENT, fingerprint, bytes, acknowledged);
-        self.follow_with(Body::Lent(Buffer::new(data, bytes, Region::NONE)));
+    /// Sends `data` from where it lies, which the peer is to acknowledge at once.
+    pub(super) fn lend(&mut self, fingerprint: Fingerprint, data: Buffer, acknowledged: u64) {
+        self.add_frame(LENT, fingerprint, data.len, acknowledged);
+        self.follow_with(Body::Lent(data));
         self.lent = self.sent;
+    }
+
+    /// Sends `data` from where it lies, and stays until the peer gets round to acknowledging it.
+    pub(super) fn send_kept(&mut self, fingerprint: Fingerprint, data: Buffer, acknowledged: u64) {
+        self.add_frame(KEPT, fingerprint, data.len, acknowledged);
+        self.follow_with(Body::Lent(data));
+    }
+
+    /// As [`Self::send_kept`], but `data` stays only until [`Self::replace_brief_loan`].
+    pub(super) fn lend_briefly(&mut self, call: Fingerprint, data: Buffer, acknowledged: u64) {
+        self.send_kept(call, data, acknowledged);
+        self.brief = Some((data, self.sent));
+    }
+
+    /// The brief loan, and the acknowledgement that frees it, unless that is what is `acknowledged`.
+    pub(super) fn brief_loan(&self, acknowledged: u64) -> Option<(Buffer, u64)> {
+        self.brief.filter(|&(_, until)| acknowledged < until)
+    }
+
+    /// From now on, the brief loan is sent from `copy`. A send in flight still reads the original.
+    pub(super) fn replace_brief_loan(&mut self, copy: *const u8) {
+        let (loan, until) = self.brief.take().expect("there is a brief loan");
+        let is_it = |it: &&mut Message| (it.mark, it.is_bare) == (Mark::new(until, false), false);
+        let message = self.messages.iter_mut().rfind(is_it).expect("it is not acknowledged");
+        message.body = Body::Lent(Buffer::new(copy, loan.len, Region::NONE));
     }
 
     /// Sends the frames so far, and then the payload that the last one announces.

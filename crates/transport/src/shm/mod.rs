@@ -80,7 +80,13 @@ impl ShmLink {
         self.spares.has_any()
     }
 
-    pub(crate) fn lend(&mut self, fingerprint: Fingerprint, data: *const u8, bytes: usize) {
+    pub(crate) fn lend(
+        &mut self,
+        fingerprint: Fingerprint,
+        data: *const u8,
+        bytes: usize,
+        _: bool,
+    ) {
         let loan = self.loans.locate(data, bytes).expect("can_lend has agreed");
         self.writer.lend(fingerprint, bytes, loan, self.reader.released());
     }

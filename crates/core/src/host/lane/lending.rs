@@ -3,7 +3,7 @@
 use super::{Lane, Position, Task, Workspace};
 use crate::host::ports::{IN, OUT, Port};
 use ferrule_base::step::{Operand, Place};
-use std::ptr;
+use std::ptr::{self, NonNull};
 
 impl Lane {
     /// Has a slice that would only be copied to the output arrive there, where its link can do that.
@@ -48,10 +48,33 @@ impl Lane {
     #[inline]
     pub(super) fn lends_to(&self, port: &mut Port, at: &Position<'_>, loan: Option<usize>) -> bool {
         loan.is_some_and(|loan| {
-            let is_last = port.passed[OUT] + 1 == port.promised[OUT];
+            // A step that reduces can write that copy in the same sweep.
             let copies = port.link.has_warm_slot() && self.would_rather_copy(at)
-                || is_last && port.link.returns_loans_slowly();
+                || at.sources.len() > 1 && port.is_at_last_slice() && port.link.copies_last_loan();
             !copies && port.link.can_lend(ptr::with_exposed_provenance(loan), at.bytes)
+        })
+    }
+
+    /// A copy that a link wants of our last slice, and the slice from that peer for it to replace.
+    ///
+    /// # Safety
+    /// The open step makes the copy.
+    #[inline]
+    pub(super) unsafe fn refill(
+        &self,
+        at: &Position<'_>,
+        ports: &mut [Port],
+        workspace: &Workspace,
+    ) -> Option<(NonNull<u8>, *mut u8)> {
+        if at.bytes < ferrule_transport::LEAST_LOAN || at.step.span > 1 {
+            return None;
+        }
+        let sources = at.sources.iter().zip(&workspace.sources);
+        sources.filter(|(it, _)| it.place == Place::Peer).find_map(|(peer, &slice)| {
+            let port = &mut ports[at.program.ports[peer.index as usize].0 as usize];
+            // SAFETY: as the caller promises.
+            let loan = unsafe { port.link.refill(at.bytes) }?;
+            Some((loan, ptr::with_exposed_provenance_mut(slice)))
         })
     }
 

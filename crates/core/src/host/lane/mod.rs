@@ -280,7 +280,9 @@ impl Lane {
                 // SAFETY: the stage ends only once its ports are settled, and `loan` gives only
                 // memory that nothing overwrites before the peer has read it.
                 Some(loan) => unsafe {
-                    port.link.lend(fingerprint, ptr::with_exposed_provenance(loan), at.bytes)
+                    let (loan, is_last) =
+                        (ptr::with_exposed_provenance(loan), port.is_at_last_slice());
+                    port.link.lend(fingerprint, loan, at.bytes, is_last)
                 },
                 None => port.link.publish(fingerprint, at.bytes, protocol),
             }

@@ -121,6 +121,7 @@ impl Lane {
                     post: at.step.post,
                     stream,
                     is_cold: self.task.is_cold,
+                    refill: self.refill(at, ports, workspace),
                 };
                 match workspace.cold.filter(|_| stream.is_none()) {
                     Some((slot, number)) => {
