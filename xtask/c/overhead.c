@@ -1,6 +1,6 @@
-/* Times an all-reduce between two processes on two builds of the library, which take turns.
+/* Times a collective between two processes on two builds of the library, which take turns.
  *
- *   overhead LIBRARY LIBRARY BYTES TURNS CALLS
+ *   overhead LIBRARY LIBRARY BYTES TURNS CALLS allreduce|allgather|broadcast
  *
  * Prints a line for each turn: the nanoseconds that a call took on each library. Each turn makes
  * new communicators, since where their memory happens to lie matters as much as the difference. */
@@ -12,6 +12,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -19,6 +20,7 @@
 #include <unistd.h>
 
 enum { MOST_COUNT = 4 << 20 };
+static enum { ALL_REDUCE, ALL_GATHER, BROADCAST } collective;
 
 #define MUST(condition) \
   ((condition) ? (void)0 : (fprintf(stderr, "overhead: %s is false\n", #condition), exit(1)))
@@ -45,25 +47,38 @@ static void pin(int number) {
 }
 
 static double turn(void* library, int rank, size_t count, int calls) {
-  static float input[MOST_COUNT], output[MOST_COUNT];
+  /* Where a buffer lies within a page matters too. */
+  static _Alignas(4096) float input[MOST_COUNT], output[2 * MOST_COUNT];
   ncclComm_t comm;
   if (rank == 0) MUST(!FIND(library, ncclGetUniqueId)(&shared->id));
   pthread_barrier_wait(&shared->barrier);
   MUST(!FIND(library, ncclCommInitRank)(&comm, 2, shared->id, rank));
   __typeof__(&ncclAllReduce) all_reduce = FIND(library, ncclAllReduce);
-  for (size_t i = 0; i < count; i++) input[i] = rank + 1, output[i] = 0;
+  __typeof__(&ncclAllGather) all_gather = FIND(library, ncclAllGather);
+  __typeof__(&ncclBroadcast) broadcast = FIND(library, ncclBroadcast);
+  for (size_t i = 0; i < count; i++) input[i] = rank + 1, output[i] = output[count + i] = 0;
   double start = 0;
   for (int call = -calls / 4 - 2; call < calls; call++) {
     if (call == 0) start = nanoseconds();
-    MUST(!all_reduce(input, output, count, ncclFloat, ncclSum, comm, NULL));
+    if (collective == ALL_REDUCE)
+      MUST(!all_reduce(input, output, count, ncclFloat, ncclSum, comm, NULL));
+    else if (collective == ALL_GATHER)
+      MUST(!all_gather(input, output, count, ncclFloat, comm, NULL));
+    else
+      MUST(!broadcast(input, output, count, ncclFloat, call & 1, comm, NULL));
   }
   double time = (nanoseconds() - start) / calls;
-  MUST(output[count - 1] == 3 && !FIND(library, ncclCommDestroy)(comm));
+  if (collective == ALL_REDUCE) MUST(output[count - 1] == 3);
+  if (collective == ALL_GATHER) MUST(output[count - 1] == 1 && output[2 * count - 1] == 2);
+  if (collective == BROADCAST) MUST(output[count - 1] == 1 + (calls - 1) % 2);
+  MUST(!FIND(library, ncclCommDestroy)(comm));
   return time;
 }
 
 int main(int argc, char** argv) {
-  MUST(argc == 6);
+  MUST(argc == 7);
+  if (!strcmp(argv[6], "allgather")) collective = ALL_GATHER;
+  if (!strcmp(argv[6], "broadcast")) collective = BROADCAST;
   const size_t count = atol(argv[3]) / sizeof(float);
   const int calls = atoi(argv[5]);
   MUST(0 < count && count <= MOST_COUNT && calls > 0);

@@ -1,9 +1,10 @@
-//! `cargo xtask overhead`: what the always-on checks, or being ready to fail over, add to an
-//! all-reduce. It builds the library again without that, and `c/overhead.c` has the two take turns.
+//! `cargo xtask overhead`: what the always-on checks, or being ready to fail over, add to a
+//! collective. It builds the library again without that, and `c/overhead.c` has the two take turns.
 
 use crate::release::Release;
 use crate::{dist, shell};
 use anyhow::{Context, Result};
+use ferrule_testbed::{Cluster, Layout};
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -13,6 +14,12 @@ use std::process::Command;
 pub(crate) struct Args {
     #[arg(long, value_enum, default_value_t = Part::Checks)]
     of: Part,
+    /// The call to time. A size is each rank's input, and the ranks take turns as root
+    #[arg(long, default_value = "allreduce", value_parser = ["allreduce", "allgather", "broadcast"])]
+    collective: String,
+    /// Slow loopback to this many Mbit/s for both directions together, in a namespace of its own
+    #[arg(long)]
+    rate: Option<u32>,
     /// Turns that each build gets at each size
     #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u32).range(8..))]
     turns: u32,
@@ -78,18 +85,31 @@ fn build(part: Part) -> Result<()> {
     shell::run(cc.arg("-ldl").arg("-o").arg(place("overhead")))
 }
 
+fn slowed_host(megabits: u32) -> Result<Cluster> {
+    let cluster = Layout::hosts(1).start()?;
+    let queue = format!("tbf rate {megabits}mbit burst 128k limit 4m");
+    cluster.host(0).shell(&format!("tc qdisc replace dev lo root {queue}"))?;
+    Ok(cluster)
+}
+
 pub(crate) fn run(args: Args) -> Result<()> {
     if !args.no_build {
         build(args.of)?;
     }
+    let cluster = args.rate.map(slowed_host).transpose()?;
     println!(
         "{:>8} {:>11} {:>11} {:>9} {:>7}  95% interval of the ns",
         "bytes", "with ns", "without ns", "added ns", "added %"
     );
     for &(bytes, calls) in args.of.trials() {
-        let mut timer = Command::new(place("overhead"));
+        let mut timer = match &cluster {
+            Some(cluster) => cluster.host(0).command(place("overhead")),
+            None => Command::new(place("overhead")),
+        };
         timer.args(args.of.libraries());
-        timer.args([bytes, args.turns, calls].map(|number| number.to_string()));
+        timer
+            .args([bytes, args.turns, calls].map(|number| number.to_string()))
+            .arg(&args.collective);
         timer.env("FERRULE_DEVICE", "host").env("NCCL_SOCKET_IFNAME", "lo");
         if let Part::Failover = args.of {
             timer.env("NCCL_SHM_DISABLE", "1").env("NCCL_NET", "Socket");
