@@ -60,6 +60,9 @@ impl Stage {
         let fingerprint = Fingerprint::new(&call.signature, sequence);
 
         let is_in_place = call.is_in_place();
+        let reads_output = is_in_place
+            && (call.signature.reduction.is_some()
+                || call.signature.collective == Collective::AllToAll);
         let task = Task {
             fingerprint,
             stamp: if call.route == Route::Collective {
@@ -76,7 +79,7 @@ impl Stage {
             // Schedules do not provide for an all-to-all in place, but copying makes it safe.
             lends: !(is_in_place && call.signature.collective == Collective::AllToAll),
             queue,
-            streams: !is_in_place && call.output.bytes >= planner.least_cold,
+            streams: !reads_output && call.output.bytes >= planner.least_cold,
             is_cold: call.input.bytes.max(call.output.bytes) >= planner.least_cold,
         };
         self.add_part(&task, &plan.first, planner, ports);

@@ -41,7 +41,7 @@ pub unsafe fn copy_bytes(from: *const u8, to: *mut u8, bytes: usize) {
         match bytes {
             _ if from == to => {}
             ..LEAST_LONG => copy_short(from, to, bytes),
-            _ => move_lines(from, to, bytes),
+            _ => move_lines(Level::best(), from, to, bytes),
         }
     }
 }
@@ -73,14 +73,10 @@ pub(super) unsafe fn copy_long(level: Level, pass: &Pass) {
             // SAFETY: as in `copy`; the turn ends within the pass.
             unsafe {
                 let (from, to) = (source.add(at), sink.add(at));
-                match level {
+                match pass.stream == Some(index) {
                     _ if from == to => {}
-                    _ if pass.stream != Some(index) => move_lines(from, to, bytes),
-                    Level::Baseline => Baseline::stream_all(from, to, bytes, pass.is_cold),
-                    #[cfg(target_arch = "x86_64")]
-                    Level::Avx2 => Avx2::stream_all(from, to, bytes, pass.is_cold),
-                    #[cfg(target_arch = "x86_64")]
-                    Level::Avx512 => Avx512::stream_all(from, to, bytes, pass.is_cold),
+                    true => copy_vectors::<true>(level, from, to, bytes, pass.is_cold),
+                    false => move_lines(level, from, to, bytes),
                 }
             }
         }
@@ -95,10 +91,11 @@ pub(super) unsafe fn copy_long(level: Level, pass: &Pass) {
 /// Copies into the caches. A string move writes whole lines without fetching them first, where
 /// vector stores would wait for each line of a slot to come back from the core that last read it.
 #[inline(always)]
-unsafe fn move_lines(from: *const u8, to: *mut u8, bytes: usize) {
-    // AMD's cores fall back to single bytes when the sink is just past the source within a page.
+unsafe fn move_lines(level: Level, from: *const u8, to: *mut u8, bytes: usize) {
+    // AMD's cores move single bytes when the sink is just past the source within a page, as a
+    // buffer from `malloc` is past a slot. The C library's copy is no way out: it is a string move.
     #[cfg(target_arch = "x86_64")]
-    if std::arch::is_x86_feature_detected!("ermsb")
+    if has_quick_strings()
         && !(1..CACHE_LINE).contains(&(to.addr().wrapping_sub(from.addr()) % 4096))
     {
         // SAFETY: the caller vouches for the memory, and the direction flag is always clear here.
@@ -110,13 +107,50 @@ unsafe fn move_lines(from: *const u8, to: *mut u8, bytes: usize) {
             )
         };
     }
-    // SAFETY: the caller vouches for the memory.
-    unsafe { ptr::copy_nonoverlapping(from, to, bytes) }
+    // SAFETY: as the caller promises.
+    unsafe { copy_vectors::<false>(level, from, to, bytes, false) }
 }
 
-/// The body of [`Vectors::stream_all`]: whole cache lines go past the caches, and the ends do not.
+/// Before Zen 5, AMD's string moves are at best as quick as vectors, and at times half as quick.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+fn has_quick_strings() -> bool {
+    use std::arch::x86_64::__cpuid;
+    const ZEN_5: u32 = 0x1a;
+    static ANSWER: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        #[allow(unused_unsafe, reason = "older compilers ask for it")]
+        // SAFETY: every x86-64 CPU has both leaves.
+        let (vendor, version) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
+        let is_amd = vendor.to_le_bytes() == *b"Auth";
+        let family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+        std::arch::is_x86_feature_detected!("ermsb") && (!is_amd || family >= ZEN_5)
+    });
+    *ANSWER
+}
+
+#[inline(never)]
+unsafe fn copy_vectors<const STREAMS: bool>(
+    level: Level,
+    from: *const u8,
+    to: *mut u8,
+    bytes: usize,
+    is_cold: bool,
+) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        match level {
+            Level::Baseline => Baseline::copy_all::<STREAMS>(from, to, bytes, is_cold),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => Avx2::copy_all::<STREAMS>(from, to, bytes, is_cold),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => Avx512::copy_all::<STREAMS>(from, to, bytes, is_cold),
+        }
+    }
+}
+
+/// The body of [`Vectors::copy_all`]. If it `STREAMS`, whole cache lines go past the caches.
 #[inline(always)]
-pub(super) unsafe fn stream_all<V: Vectors>(
+pub(super) unsafe fn copy_all<V: Vectors, const STREAMS: bool>(
     from: *const u8,
     to: *mut u8,
     bytes: usize,
@@ -130,7 +164,11 @@ pub(super) unsafe fn stream_all<V: Vectors>(
             if is_cold {
                 read_ahead(from.add(at), V::BYTES);
             }
-            V::stream(from.add(at), to.add(at));
+            if STREAMS {
+                V::stream(from.add(at), to.add(at));
+            } else {
+                V::store(from.add(at), to.add(at));
+            }
         }
         ptr::copy_nonoverlapping(from.add(tail), to.add(tail), bytes - tail);
     }

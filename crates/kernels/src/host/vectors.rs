@@ -54,8 +54,13 @@ pub(super) trait Vectors: Sized {
     /// [`kernel::reduce`], compiled for this level.
     unsafe fn reduce<F: Format, O: Operator>(pass: &Pass, argument: u64);
 
-    /// [`copy::stream_all`], compiled for this level. [`fence`] must follow.
-    unsafe fn stream_all(from: *const u8, to: *mut u8, bytes: usize, is_cold: bool);
+    /// [`copy::copy_all`], compiled for this level. If it `STREAMS`, [`fence`] must follow.
+    unsafe fn copy_all<const STREAMS: bool>(
+        from: *const u8,
+        to: *mut u8,
+        bytes: usize,
+        is_cold: bool,
+    );
 
     /// [`copy::refill`], compiled for this level.
     unsafe fn refill(refill: &Refill);
@@ -101,9 +106,14 @@ macro_rules! level {
         }
 
         $(#[target_feature(enable = $features)])?
-        unsafe fn stream_all(from: *const u8, to: *mut u8, bytes: usize, is_cold: bool) {
+        unsafe fn copy_all<const STREAMS: bool>(
+            from: *const u8,
+            to: *mut u8,
+            bytes: usize,
+            is_cold: bool,
+        ) {
             // SAFETY: as the caller promises.
-            unsafe { copy::stream_all::<Self>(from, to, bytes, is_cold) }
+            unsafe { copy::copy_all::<Self, STREAMS>(from, to, bytes, is_cold) }
         }
 
         $(#[target_feature(enable = $features)])?

@@ -10,6 +10,7 @@ use super::{HostPool, Piece};
 use crate::{Error, Link, Result};
 use ferrule_base::{ErrorKind, Fingerprint, Protocol, Rank};
 use ferrule_kernels::cuda::{Direction, FifoShape, Header};
+use ferrule_kernels::host::copy_bytes;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
@@ -162,7 +163,7 @@ impl Relay {
                 fingerprint.bytes |= BY_LANE;
             }
             // SAFETY: both hold `bytes`, and the kernel leaves its slot alone until credited.
-            unsafe { data.copy_to_nonoverlapping(self.link.slot(bytes, Protocol::Simple), bytes) };
+            unsafe { copy_bytes(data, self.link.slot(bytes, Protocol::Simple), bytes) };
             self.link.publish(fingerprint, bytes, Protocol::Simple);
             fifo.position += 1;
         }
@@ -189,7 +190,7 @@ impl Relay {
             } else {
                 let length = fifo.checked(slice.bytes)?;
                 // SAFETY: both hold `length`, and the kernel has given the slot back.
-                unsafe { slice.data.copy_to_nonoverlapping(fifo.slot(), length) };
+                unsafe { copy_bytes(slice.data, fifo.slot(), length) };
                 self.link.release()?;
                 fifo.post(Header { fingerprint, length: length as u32, place: 0 });
             }

@@ -20,6 +20,7 @@ pub(crate) use session::{Route, is_first_warning};
 use crate::process::{Generation, lock};
 use crate::{Result, SLOTS, Slice};
 use ferrule_base::{Fingerprint, Protocol};
+use ferrule_kernels::host::copy_bytes;
 use ferrule_net::{Buffer, Region};
 use session::Session;
 use std::mem;
@@ -219,7 +220,7 @@ fn copy_brief_loan(Session { outgoing, incoming, .. }: &mut Session) -> Result<(
     if let Some((loan, until)) = outgoing.brief_loan(incoming.acknowledged()) {
         let copy = incoming.keep_any(until)?;
         // SAFETY: the loan is readable until a flush has settled it, and a buffer holds any slice.
-        unsafe { copy.copy_from_nonoverlapping(loan.ptr, loan.len) };
+        unsafe { copy_bytes(loan.ptr, copy, loan.len) };
         outgoing.replace_brief_loan(copy);
     }
     Ok(())
