@@ -41,7 +41,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE", requires = "table")]
     svg: Option<PathBuf>,
     /// Time all-reduce and a DDP step through torch.distributed, beside Gloo
-    #[arg(long, conflicts_with_all = ["suite", "peers", "transport", "collective", "inputs", "mem_alloc"])]
+    #[arg(long, conflicts_with_all = ["suite", "peers", "transport", "collective", "inputs", "mem_alloc", "offset"])]
     torch: bool,
     /// Print JSON instead of tables
     #[arg(long)]
@@ -71,6 +71,9 @@ struct Job {
     /// Take Ferrule's buffers from ncclMemAlloc
     #[arg(long)]
     mem_alloc: bool,
+    /// Bytes from the start of a page to each buffer: 16 for malloc's large ones, 64 for PyTorch's
+    #[arg(long, default_value_t = 0, value_parser = offset)]
+    offset: u16,
 }
 
 #[derive(Clone)]
@@ -162,7 +165,8 @@ fn time(contender: &Contender, job: &Job) -> Result<Vec<Vec<Batch>>> {
     let line = shell::target_dir().join(format!("compare/line-{}", std::process::id()));
     fs::write(&line, [0; 8]).with_context(|| format!("writing {}", line.display()))?;
     let mut command = contender.command(job);
-    let output = command.env("COMPARE_LINE_FILE", &line).output();
+    command.env("COMPARE_LINE_FILE", &line).env("COMPARE_OFFSET", job.offset.to_string());
+    let output = command.output();
     fs::remove_file(line)?;
     let output = output.with_context(|| format!("cannot start {command:?}"))?;
     let sizes = times(&output, job)?.len();
@@ -187,6 +191,11 @@ fn times(output: &Output, job: &Job) -> Result<Vec<f64>> {
         .collect();
     ensure!(times.len() == job.sizes.0.len(), "times are missing from:\n{printed}");
     Ok(times)
+}
+
+fn offset(text: &str) -> Result<u16, &'static str> {
+    let is_fit = |bytes: &u16| *bytes < 4096 && bytes.is_multiple_of(4);
+    text.parse().ok().filter(is_fit).ok_or("expected a multiple of 4 below 4096")
 }
 
 fn sizes(text: &str) -> Result<Sizes, String> {

@@ -5,7 +5,8 @@
  * BYTES is the size of the call's larger buffer. For each size, rank 0 prints "time BYTES
  * MICROSECONDS": the median over batches of the slowest rank's mean time for a call. Before that,
  * each batch has a line "batch MICROSECONDS BEFORE AFTER", with the microseconds of a `round_trip`
- * on either side of it. A wrong result ends the run with status 3. */
+ * on either side of it. A wrong result ends the run with status 3. Buffers start COMPARE_OFFSET
+ * bytes into a page. */
 #define _GNU_SOURCE
 #include <math.h>
 #include <sched.h>
@@ -188,13 +189,14 @@ int main(int argc, char** argv) {
   size_t room = ranks * sizeof(float);
   for (int i = FIRST_SIZE; i < argc; i++)
     if (strtoull(argv[i], NULL, 10) > room) room = strtoull(argv[i], NULL, 10);
-  room = (room + 4095) / 4096 * 4096;
+  size_t offset = getenv("COMPARE_OFFSET") ? atoi(getenv("COMPARE_OFFSET")) : 0;
+  room = (offset + room + 4095) / 4096 * 4096;
 
   start();
-  void *in = allocate(room), *out = allocate(room);
+  char *in = allocate(room), *out = allocate(room);
   if (!in || !out) die("buffers", "out of memory");
   for (int i = FIRST_SIZE; i < argc; i++) {
-    double seconds = measure(in, out, strtoull(argv[i], NULL, 10));
+    double seconds = measure(in + offset, out + offset, strtoull(argv[i], NULL, 10));
     if (rank == 0) printf("time %s %.4f\n", argv[i], seconds * 1e6);
     fflush(stdout);
   }

@@ -214,6 +214,7 @@ impl Report {
             "transport": self.transport(),
             "inputs": self.job.inputs,
             "buffers": self.job.buffers(),
+            "offset": self.job.offset,
             "bytes": self.job.sizes.0,
             "libraries": self.timings.iter().map(library).collect::<Vec<_>>(),
             "best_peer": self.sizes().map(|size| Some(self.best(|peer| self.time(peer, size))?.0)).collect::<Vec<_>>(),
@@ -249,11 +250,11 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Job { collective, ranks, inputs, repetitions, .. } = &self.job;
+        let Job { collective, ranks, inputs, offset, repetitions, .. } = &self.job;
         let (transport, buffers) = (self.transport(), self.job.buffers());
         writeln!(
             f,
-            "float32 {collective}, {ranks} ranks, {transport}, inputs {inputs}, {buffers}"
+            "float32 {collective}, {ranks} ranks, {transport}, inputs {inputs}, {buffers}, offset {offset}"
         )?;
         writeln!(f, "µs a call, from {repetitions} interleaved runs, results checked")?;
         Vec::from_iter(self.sizes()).chunks(COLUMNS).try_for_each(|sizes| self.table(f, sizes))?;

@@ -30,6 +30,9 @@ impl Row {
         if report["buffers"] == "ncclMemAlloc" {
             job += ", ncclMemAlloc";
         }
+        if let Some(offset @ 1..) = report["offset"].as_u64() {
+            job += &format!(", offset {offset}");
+        }
         if report["transport"] == "tcp" {
             job += ", TCP";
         }

@@ -69,6 +69,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
         repetitions: args.repetitions,
         inputs: "unchanged".into(),
         mem_alloc: false,
+        offset: 0,
     };
     let dist = dist::build()?;
     let layout = Layout::hosts((args.hosts + args.aggregators) as usize);
