@@ -4,7 +4,8 @@ use super::Pass;
 use super::cache::{CACHE_LINE, read_ahead};
 #[cfg(target_arch = "x86_64")]
 use super::vectors::{Avx2, Avx512};
-use super::vectors::{Baseline, Level, Vectors, fence};
+use super::vectors::{Baseline, Level, Vectors, fence, write};
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr;
 
@@ -12,6 +13,8 @@ use std::ptr;
 const LEAST_LONG: usize = 2048;
 /// What goes to one of several sinks before the next has its turn: it stays in the first-level cache.
 const TURN: usize = 16 << 10;
+/// The bytes that a copy by vectors holds in registers.
+const GROUP: usize = 4 * CACHE_LINE;
 
 /// Copies the first source to every other address among the sinks. As unsafe as any kernel.
 #[inline(always)]
@@ -156,19 +159,12 @@ pub(super) unsafe fn copy_all<V: Vectors, const STREAMS: bool>(
     bytes: usize,
     is_cold: bool,
 ) {
-    let Range { start: head, end: tail } = whole_lines(to, bytes);
-    // SAFETY: the three ranges make up the caller's, and the middle one is of whole lines.
+    let Range { start: head, end: tail } = whole_groups(to, bytes);
+    // SAFETY: the three ranges make up the caller's, and the middle one is of whole groups.
     unsafe {
         ptr::copy_nonoverlapping(from, to, head);
-        for at in (head..tail).step_by(V::BYTES) {
-            if is_cold {
-                read_ahead(from.add(at), V::BYTES);
-            }
-            if STREAMS {
-                V::stream(from.add(at), to.add(at));
-            } else {
-                V::store(from.add(at), to.add(at));
-            }
+        for at in (head..tail).step_by(GROUP) {
+            copy_group::<V>(from.add(at), to.add(at), STREAMS, is_cold);
         }
         ptr::copy_nonoverlapping(from.add(tail), to.add(tail), bytes - tail);
     }
@@ -219,7 +215,7 @@ impl Refill {
 #[inline(always)]
 pub(super) unsafe fn refill<V: Vectors>(refill: &Refill) {
     let Refill { empty: (old, output), fill: (input, new), bytes, streams, is_cold } = *refill;
-    let Range { start: head, end: tail } = whole_lines(output, bytes);
+    let Range { start: head, end: tail } = whole_groups(output, bytes);
     // SAFETY: the three ranges make up the caller's, and each part of `old` is read before that of
     // `new` is written.
     unsafe {
@@ -227,22 +223,9 @@ pub(super) unsafe fn refill<V: Vectors>(refill: &Refill) {
             ptr::copy_nonoverlapping(old.add(at), output.add(at), bytes);
             ptr::copy_nonoverlapping(input.add(at), new.add(at), bytes);
         }
-        for line in (head..tail).step_by(CACHE_LINE) {
-            if is_cold {
-                read_ahead(input.add(line), CACHE_LINE);
-                read_ahead(old.add(line), CACHE_LINE);
-            }
-            let vectors = (0..CACHE_LINE / V::BYTES).map(|vector| line + vector * V::BYTES);
-            for at in vectors.clone() {
-                if streams {
-                    V::stream(old.add(at), output.add(at));
-                } else {
-                    V::store(old.add(at), output.add(at));
-                }
-            }
-            for at in vectors {
-                V::store(input.add(at), new.add(at));
-            }
+        for at in (head..tail).step_by(GROUP) {
+            copy_group::<V>(old.add(at), output.add(at), streams, is_cold);
+            copy_group::<V>(input.add(at), new.add(at), false, is_cold);
         }
     }
     if streams {
@@ -250,9 +233,29 @@ pub(super) unsafe fn refill<V: Vectors>(refill: &Refill) {
     }
 }
 
-/// The offsets of the whole cache lines among the `bytes` from `start`.
+/// Loads a whole group before it stores any of it. A load just after a store to nearly the same
+/// offset within a page would wait for that store.
 #[inline(always)]
-fn whole_lines(start: *mut u8, bytes: usize) -> Range<usize> {
+unsafe fn copy_group<V: Vectors>(from: *const u8, to: *mut u8, streams: bool, is_cold: bool) {
+    if is_cold {
+        read_ahead(from, GROUP);
+    }
+    let mut group = MaybeUninit::<[u8; GROUP]>::uninit();
+    // SAFETY: the caller vouches for a group at either address, and aligns one that streams.
+    unsafe {
+        for vector in 0..GROUP / V::BYTES {
+            V::store(
+                from.add(vector * V::BYTES),
+                group.as_mut_ptr().cast::<u8>().add(vector * V::BYTES),
+            );
+        }
+        write::<V, _>(group.as_ptr(), to, streams);
+    }
+}
+
+/// The offsets of the whole groups among the `bytes` from `start`, from its first cache line on.
+#[inline(always)]
+fn whole_groups(start: *mut u8, bytes: usize) -> Range<usize> {
     let head = (start.addr().wrapping_neg() % CACHE_LINE).min(bytes);
-    head..bytes - (bytes - head) % CACHE_LINE
+    head..bytes - (bytes - head) % GROUP
 }

@@ -8,7 +8,7 @@ use super::cache::{CACHE_LINE, read_ahead};
 use super::format::{Bfloat16, E4M3, E5M2, Float16, Format};
 #[cfg(target_arch = "x86_64")]
 use super::vectors::{Avx2, Avx512};
-use super::vectors::{Baseline, Level, Vectors, fence};
+use super::vectors::{Baseline, Level, Vectors, fence, write};
 use super::{Pass, Scaling};
 use ferrule_base::{DataType, OpKind};
 
@@ -80,24 +80,6 @@ fn streaming(pass: &Pass, element: usize) -> (Option<usize>, usize) {
     let head = sink.addr().wrapping_neg() % CACHE_LINE;
     let fits = head.is_multiple_of(element) && head + GROUP * element <= pass.bytes;
     if fits { (pass.stream, head) } else { (None, 0) }
-}
-
-/// Writes `group`, a whole number of vectors, to `to`, which is aligned if `stream`.
-#[inline(always)]
-unsafe fn write<V: Vectors, Group>(group: *const Group, to: *mut u8, stream: bool) {
-    let (from, vectors) = (group.cast::<u8>(), size_of::<Group>() / V::BYTES);
-    // SAFETY: each vector lies within the group, for which the caller has room at `to`.
-    unsafe {
-        if stream {
-            for vector in 0..vectors {
-                V::stream(from.add(vector * V::BYTES), to.add(vector * V::BYTES));
-            }
-        } else {
-            for vector in 0..vectors {
-                V::store(from.add(vector * V::BYTES), to.add(vector * V::BYTES));
-            }
-        }
-    }
 }
 
 /// Evaluates `$body` with `$pass` bound anew. For two sources into one sink or two, that is a copy

@@ -84,6 +84,24 @@ pub(super) trait Vectors: Sized {
     }
 }
 
+/// Writes `group`, a whole number of vectors, to `to`, which is aligned if `stream`.
+#[inline(always)]
+pub(super) unsafe fn write<V: Vectors, Group>(group: *const Group, to: *mut u8, stream: bool) {
+    let (from, vectors) = (group.cast::<u8>(), size_of::<Group>() / V::BYTES);
+    // SAFETY: each vector lies within the group, for which the caller has room at `to`.
+    unsafe {
+        if stream {
+            for vector in 0..vectors {
+                V::stream(from.add(vector * V::BYTES), to.add(vector * V::BYTES));
+            }
+        } else {
+            for vector in 0..vectors {
+                V::store(from.add(vector * V::BYTES), to.add(vector * V::BYTES));
+            }
+        }
+    }
+}
+
 /// Orders earlier [`Vectors::stream`] stores before all later stores.
 #[inline(always)]
 pub(super) fn fence() {
