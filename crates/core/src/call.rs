@@ -10,7 +10,7 @@ use ferrule_graph::{Choice, CostModel};
 const MOST_BYTES: usize = 1 << 56;
 
 /// Whom a call involves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Route {
     /// All ranks.
     Collective,

@@ -44,6 +44,7 @@ mod pending;
 mod rank;
 pub mod raw;
 pub mod status;
+mod strategy;
 mod tuner;
 
 pub use buffer::Buffer;

@@ -52,7 +52,7 @@ fn each_version_overrules_the_model_on_all_ranks() {
 fn gpu_ranks_follow_a_tuner_too() {
     let command = bench::on_gpus("bench --collective all_gather -b 8K -e 8K -n 1 -w 0");
     let log = log(&mut tuned(command, &tuners("gpu tuner", &[4]), 4, "6 0 0 2"));
-    for words in ["asked about function 2, 8192 bytes", "PAT, LL, 2 channels"] {
+    for words in ["asked about function 2, 8192 bytes", "Algo PAT proto LL channels 2"] {
         assert_eq!(log.matches(words).count(), 2, "{words}: {log}");
     }
 }

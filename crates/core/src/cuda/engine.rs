@@ -124,7 +124,7 @@ impl Engine {
     }
 
     pub(crate) fn model(&self) -> &CostModel {
-        &self.parts.planner.plan.model
+        &self.parts.planner.plan.strategy.model
     }
 
     pub(crate) fn journal(&self) -> &Arc<Journal> {

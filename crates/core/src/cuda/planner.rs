@@ -4,41 +4,28 @@ use super::logbook::{Load, Logbook, Meter};
 use crate::Result;
 use crate::call::{Call, Route, Span};
 use crate::method::Method;
-use crate::rank::collnet::{self, Groups};
+use crate::rank::collnet::Groups;
 use crate::raw::{Scalar, Tuning};
-use crate::tuner::Tuner;
+use crate::strategy::{Role, Strategy};
 use ferrule_base::step::Schedule;
-use ferrule_base::{Algorithm, Channel, Collective, Fingerprint, Protocol, Rank, Signature, info};
+use ferrule_base::{Algorithm, Channel, Collective, Fingerprint, Protocol, Rank, Signature};
 use ferrule_cuda::Capture;
-use ferrule_graph::{Choice, CostModel, Layout, Machine, geometry};
+use ferrule_graph::{Choice, Machine, geometry};
 use ferrule_kernels::cuda::{Breadth, Factor, Surroundings, Task, WorkList, assemble};
 use ferrule_kernels::host::Scaling;
 use ferrule_transport::gpu::{Connections, Sizes};
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 /// Kinds of call whose tasks are kept. A program with ever-changing sizes starts afresh at this many.
 const REMEMBERED: usize = 512;
 
 /// What all ranks have agreed on.
 pub(super) struct Plan {
-    pub rank: Rank,
-    pub layout: Layout,
-    pub model: CostModel,
-    pub tuner: Option<Arc<Tuner>>,
+    pub strategy: Strategy,
     pub sizes: Sizes,
     pub salt: u64,
     pub groups: Groups,
-}
-
-/// Which schedule a program runs.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Role {
-    Collective(Collective, Algorithm, Rank),
-    Send(Rank),
-    Receive(Rank),
-    Copy,
 }
 
 /// The programs of one role on a run of channels.
@@ -71,8 +58,7 @@ pub(super) struct Planner {
     programs: HashMap<(Role, Range<u32>), Programs>,
     /// The count of calls and the scratch of each collective channel that has been used.
     channels: HashMap<u32, (u64, u64)>,
-    /// By signature, and for sends and receives by role.
-    parts: HashMap<(Signature, Option<Role>), Vec<Part>>,
+    parts: HashMap<(Signature, Route), Vec<Part>>,
     /// Those of the latest call that had choices of its own.
     tuned: Vec<Part>,
 }
@@ -85,22 +71,16 @@ impl Planner {
     }
 
     fn parts_of(&mut self, call: &Call) -> Result<(&[Part], &mut Logbook)> {
-        let role = match call.route {
-            Route::Collective => None,
-            Route::Send(peer) => Some(Role::Send(peer)),
-            Route::Receive(peer) => Some(Role::Receive(peer)),
-            Route::Copy => Some(Role::Copy),
-        };
-        let key = (call.signature, role);
+        let key = (call.signature, call.route);
         if call.tuning != Tuning::default() {
-            self.tuned = self.cut(call, role)?;
+            self.tuned = self.cut(call)?;
             return Ok((&self.tuned, &mut self.logbook));
         }
         if !self.parts.contains_key(&key) {
             if self.parts.len() == REMEMBERED {
                 self.parts.clear();
             }
-            let parts = self.cut(call, role)?;
+            let parts = self.cut(call)?;
             self.parts.insert(key, parts);
         }
         Ok((&self.parts[&key], &mut self.logbook))
@@ -114,7 +94,7 @@ impl Planner {
         list: &mut WorkList,
         capture: Option<Capture>,
     ) -> Result<u32> {
-        let Machine { ranks, deterministic, .. } = *self.plan.model.machine();
+        let Machine { ranks, deterministic, .. } = *self.plan.strategy.model.machine();
         let loans = self.connections.loans.clone();
         let (parts, logbook) = self.parts_of(call)?;
         logbook.record(call, parts[0].method, parts.iter().flat_map(|part| &part.loads));
@@ -149,17 +129,15 @@ impl Planner {
     }
 
     #[cold]
-    fn cut(&mut self, call: &Call, role: Option<Role>) -> Result<Vec<Part>> {
-        let (signature, choice) =
-            (call.signature, call.choice(&self.plan.model, self.plan.tuner.as_deref()));
-        let Choice { algorithm, protocol, channels, .. } = choice;
-        if let Some(role) = role {
-            return self.cut_transfer(&signature, role, &choice);
+    fn cut(&mut self, call: &Call) -> Result<Vec<Part>> {
+        let (signature, choice) = (&call.signature, &self.plan.strategy.choose(call));
+        let role = Role::new(call, choice);
+        match call.route {
+            Route::Collective => {
+                Ok(vec![self.part(signature, role, choice, 0..choice.channels)?])
+            }
+            _ => self.cut_transfer(signature, role, choice),
         }
-        info!(Tuning, "{signature}: {algorithm}, {protocol}, {channels} channels");
-        collnet::explain(call, &self.plan.model, self.plan.rank);
-        let role = Role::Collective(signature.collective, algorithm, signature.root);
-        Ok(vec![self.part(&signature, role, &choice, 0..channels)?])
     }
 
     /// A send or a receive is cut into stripes, each with a connection and so a queue of its own.
@@ -169,8 +147,8 @@ impl Planner {
         role: Role,
         choice: &Choice,
     ) -> Result<Vec<Part>> {
-        let Plan { rank, sizes, .. } = self.plan;
-        let (ranks, slot) = (self.plan.layout.ranks(), u64::from(sizes.fifo.slot_bytes));
+        let Plan { strategy: Strategy { rank, ref layout, .. }, sizes, .. } = self.plan;
+        let (ranks, slot) = (layout.ranks(), u64::from(sizes.fifo.slot_bytes));
         // Numbered by distance, so that an all-to-all spreads evenly over the blocks.
         let (peer, lane) = match role {
             Role::Send(peer) => (peer, 2 * ((peer.0 + ranks - rank.0) % ranks)),
@@ -216,7 +194,7 @@ impl Planner {
         task.fingerprint = Method::from(choice).stamp(Fingerprint::new(signature, 0));
         task.lends = choice.protocol == Protocol::Simple;
         task.set_protocol(choice.protocol);
-        let (rank, ranks) = (self.plan.rank, self.plan.layout.ranks());
+        let (rank, ranks) = (self.plan.strategy.rank, self.plan.strategy.layout.ranks());
         if matches!(role, Role::Collective(Collective::AllReduce, Algorithm::OneShot, _))
             && (0..ranks).map(Rank).all(|peer| peer == rank || self.connections.is_neighbour(peer))
         {
@@ -241,9 +219,7 @@ impl Planner {
         let mut outline = Schedule::default();
         for channel in channels {
             let (schedule, words) = self.program(role, channel)?;
-            let is_collective = matches!(role, Role::Collective(..));
-            let counted = if is_collective { Channel(channel) } else { Channel::POINT_TO_POINT };
-            meters.push(self.logbook.meter(&schedule, counted));
+            meters.push(self.logbook.meter(&schedule, role.channel(Channel(channel))));
             breadth.cover(&schedule);
             (outline.blocks, outline.max_span) = (schedule.blocks, schedule.max_span);
             all.push(words);
@@ -266,19 +242,12 @@ impl Planner {
     }
 
     fn program(&mut self, role: Role, channel: u32) -> Result<(Schedule, Vec<u64>)> {
-        let Plan { rank, ref layout, sizes, salt, .. } = self.plan;
-        let mut schedule = match role {
-            Role::Collective(collective, algorithm, root) => {
-                ferrule_graph::schedule(layout, collective, algorithm, root, Channel(channel), rank)
-            }
-            Role::Send(peer) => ferrule_graph::send_schedule(peer),
-            Role::Receive(peer) => ferrule_graph::receive_schedule(peer),
-            Role::Copy => ferrule_graph::copy_schedule(),
-        };
+        let Plan { ref strategy, sizes, salt, .. } = self.plan;
+        let mut schedule = strategy.schedule(role, Channel(channel));
         let (calls, scratch) = match (role, self.channels.get(&channel)) {
             (Role::Collective(..), Some(&shared)) => shared,
             (Role::Collective(..), None) => {
-                let scratch = if layout.ranks() > 1 { sizes.scratch_bytes() } else { 0 };
+                let scratch = if strategy.layout.ranks() > 1 { sizes.scratch_bytes() } else { 0 };
                 let shared = (self.zeros(size_of::<u64>())?, self.zeros(scratch)?);
                 *self.channels.entry(channel).or_insert(shared)
             }
@@ -305,7 +274,7 @@ impl Planner {
 
     /// Memory for this rank's kernels. A lone rank seldom launches one, and holds no device memory.
     fn zeros(&mut self, bytes: usize) -> Result<u64> {
-        Ok(match self.plan.layout.ranks() {
+        Ok(match self.plan.strategy.layout.ranks() {
             1 => self.connections.host_pool.take(bytes)?.address(),
             _ => self.connections.device_pool.take(bytes)?,
         })

@@ -5,10 +5,11 @@ use super::engine::{self, Engine, Launcher};
 use super::monitor::Duty;
 use super::planner::Plan;
 use crate::rank::{Survey, Terms};
+use crate::strategy::Strategy;
 use crate::{Error, Result};
 use ferrule_base::settings::Settings;
 use ferrule_base::{Channel, Protocol, Rank, info};
-use ferrule_graph::{ChannelLimits, CostModel, Machine};
+use ferrule_graph::{ChannelLimits, Machine};
 use ferrule_kernels::cuda::{MAX_OPERANDS, PROVE};
 use ferrule_transport::gpu::{Demand, Meeting, Policy, Sizes, trim};
 use std::collections::HashMap;
@@ -83,10 +84,7 @@ impl Setup {
         let module = device.module()?;
         let launcher = Launcher::new(&device.context, &module, terms, settings)?;
         let plan = Plan {
-            rank: terms.rank,
-            layout: survey.layout(),
-            model: CostModel::new(machine),
-            tuner: terms.tuner.clone(),
+            strategy: Strategy::new(terms, survey.layout(), machine),
             sizes,
             salt: terms.id,
             groups: terms.groups.clone(),

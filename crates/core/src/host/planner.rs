@@ -5,19 +5,16 @@ use super::ports::{IN, OUT, Ports};
 use crate::Result;
 use crate::call::{Call, Route};
 use crate::method::Method;
-use crate::rank::{Terms, collnet};
+use crate::rank::Terms;
 use crate::raw::Scalar;
-use crate::tuner::Tuner;
+use crate::strategy::{Role, Strategy};
 use ferrule_base::step::{Geometry, Place, Schedule};
-use ferrule_base::{
-    Algorithm, Channel, Collective, Fingerprint, OpKind, Protocol, Rank, Signature, info, warn,
-};
-use ferrule_graph::{self as graph, Choice, CostModel, Layout, Link, Machine};
+use ferrule_base::{Channel, Fingerprint, OpKind, Protocol, Rank, warn};
+use ferrule_graph::{Choice, CostModel, Link, Machine, geometry};
 use ferrule_kernels::host::Reducer;
 use ferrule_transport::LOW_LATENCY_BYTES;
 use std::cell::Cell;
 use std::collections::HashMap;
-use std::sync::Arc;
 
 /// Plans that are remembered. A miss costs a look at the cost model.
 const CACHED_PLANS: usize = 256;
@@ -36,14 +33,6 @@ pub(super) enum Carrier {
     Memory,
     /// For some of them at least.
     Network,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum ProgramKey {
-    Collective(Collective, Algorithm, Rank, Channel),
-    Send(Rank),
-    Receive(Rank),
-    Copy,
 }
 
 /// How a call is carried out, with its first channel's part ready.
@@ -78,14 +67,11 @@ pub(super) struct Part {
 }
 
 pub(super) struct Planner {
-    rank: Rank,
-    layout: Layout,
-    model: CostModel,
-    tuner: Option<Arc<Tuner>>,
+    strategy: Strategy,
     /// Each with its express way, whose memory the next plan in that place takes over. Empty until
     /// the first call, which many communicators never get.
     plans: Vec<(Option<Plan>, Itinerary)>,
-    numbers: HashMap<ProgramKey, u32>,
+    numbers: HashMap<(Role, Channel), u32>,
     pub programs: Vec<Program>,
     /// From this size a buffer is not in the caches, and would only push other data out of them.
     pub least_cold: usize,
@@ -108,10 +94,7 @@ impl Planner {
         }
         terms.log_channels(&layout, machine.channels.min.min(machine.channels.max));
         Ok(Self {
-            rank: terms.rank,
-            layout,
-            model: CostModel::new(machine),
-            tuner: terms.tuner.clone(),
+            strategy: Strategy::new(terms, layout, machine),
             plans: Vec::new(),
             numbers: HashMap::new(),
             programs: Vec::new(),
@@ -122,7 +105,7 @@ impl Planner {
     }
 
     pub(super) fn model(&self) -> &CostModel {
-        &self.model
+        &self.strategy.model
     }
 
     /// The plan of `call`, if it is remembered.
@@ -139,14 +122,7 @@ impl Planner {
         if let Some((plan, _)) = self.recall(call) {
             return *plan;
         }
-        collnet::explain(call, &self.model, self.rank);
-        let choice = call.choice(&self.model, self.tuner.as_deref());
-        let Choice { algorithm, protocol, channels, microseconds, .. } = choice;
-        info!(
-            Tuning,
-            "{}: Algo {algorithm} proto {protocol} channels {channels} time {microseconds:.2} us",
-            call.signature
-        );
+        let choice = self.strategy.choose(call);
         let first = self.part(call, &choice, Channel(0), ports);
         let plan = Plan {
             key: key(call),
@@ -159,12 +135,12 @@ impl Planner {
         let (kept, itinerary) = &mut self.plans[place(&plan.key)];
         itinerary.clear();
         let has_scalar = matches!(call.signature.reduction, Some((_, OpKind::PreMulSum)));
-        if call.route == Route::Collective && channels == 1 && !has_scalar {
+        if call.route == Route::Collective && choice.channels == 1 && !has_scalar {
             itinerary.unroll(
                 &self.programs[first.program as usize],
                 &first.geometry,
                 &plan.reducer,
-                self.model.machine().inside.kind,
+                self.strategy.model.machine().inside.kind,
             );
         }
         *kept.insert(plan)
@@ -188,7 +164,7 @@ impl Planner {
     }
 
     fn reducer(&self, call: &Call, scalar: u64) -> Reducer {
-        let machine = self.model.machine();
+        let machine = self.strategy.model.machine();
         let new = if machine.deterministic { Reducer::deterministic } else { Reducer::new };
         call.signature
             .reduction
@@ -202,32 +178,14 @@ impl Planner {
         channel: Channel,
         ports: &mut Ports,
     ) -> Part {
-        let Signature { collective, root, .. } = call.signature;
-        let key = match call.route {
-            Route::Collective => {
-                ProgramKey::Collective(collective, choice.algorithm, root, channel)
-            }
-            Route::Send(peer) => ProgramKey::Send(peer),
-            Route::Receive(peer) => ProgramKey::Receive(peer),
-            Route::Copy => ProgramKey::Copy,
-        };
-        let program = *self.numbers.entry(key).or_insert_with(|| {
-            let (schedule, channel) = match key {
-                ProgramKey::Collective(collective, algorithm, root, channel) => (
-                    graph::schedule(&self.layout, collective, algorithm, root, channel, self.rank),
-                    channel,
-                ),
-                ProgramKey::Send(peer) => (graph::send_schedule(peer), Channel::POINT_TO_POINT),
-                ProgramKey::Receive(peer) => {
-                    (graph::receive_schedule(peer), Channel::POINT_TO_POINT)
-                }
-                ProgramKey::Copy => (graph::copy_schedule(), Channel::POINT_TO_POINT),
-            };
-            self.programs.push(Program::new(schedule, channel, ports));
+        let role = Role::new(call, choice);
+        let program = *self.numbers.entry((role, channel)).or_insert_with(|| {
+            let schedule = self.strategy.schedule(role, channel);
+            self.programs.push(Program::new(schedule, role.channel(channel), ports));
             self.programs.len() as u32 - 1
         });
         let schedule = &self.programs[program as usize].schedule;
-        Part { program, geometry: graph::geometry(&call.signature, schedule, choice, channel) }
+        Part { program, geometry: geometry(&call.signature, schedule, choice, channel) }
     }
 }
 

@@ -225,6 +225,11 @@ impl Init {
         self.invitation.rank
     }
 
+    /// For messages.
+    pub(super) fn name(&self) -> String {
+        format!("the init of rank {}", self.rank())
+    }
+
     /// Whom init waits for, in words.
     pub(super) fn awaited(&self) -> String {
         match &self.stage {

@@ -20,7 +20,7 @@ impl RankState {
     pub(super) fn name(&self, engine: &Engine) -> String {
         match (self.membership.get(), engine) {
             (Some(member), _) => member.mailbox.describe(member.rank),
-            (None, Engine::Init(init)) => format!("the init of rank {}", init.rank()),
+            (None, Engine::Init(init)) => init.name(),
             (None, _) => "a rank".into(),
         }
     }

@@ -2,7 +2,6 @@
 //! for, and looks for peers that have gone. The [`watchdog`](super::watchdog) judges how long that
 //! may last, except in init, when ranks cannot yet ask each other.
 
-use super::init::Init;
 use super::watchdog::warning_time;
 use super::{Engine, RankState};
 use crate::host::Obstacle;
@@ -50,10 +49,7 @@ impl Stall {
                 engine.journal().set_waits(waits);
                 self.look_for_the_gone(engine.mailbox(), &obstacles, now)
             }
-            Engine::Init(init) => {
-                let name = format!("the init of rank {}", init.rank());
-                self.keep_time(rank, &name, waited, || Init::awaited(init))
-            }
+            Engine::Init(init) => self.keep_time(rank, &init.name(), waited, || init.awaited()),
             // A kernel that waits for a peer is the watchdog's case, which has more to say.
             Engine::Cuda(engine) if !engine.journal().waits().is_empty() => {
                 self.since = Some(now);
