@@ -48,6 +48,7 @@ impl Channel {
 
 named_enum! {
     /// The type of a buffer's elements, numbered as `ncclDataType_t`.
+    #[non_exhaustive]
     DataType {
         Int8 = "int8",
         Uint8 = "uint8",
@@ -85,6 +86,7 @@ impl DataType {
 
 named_enum! {
     /// A reduction operator without its scalar. The first five are numbered as `ncclRedOp_t`.
+    #[non_exhaustive]
     OpKind {
         Sum = "sum",
         Prod = "prod",
@@ -108,6 +110,7 @@ impl OpKind {
 
 named_enum! {
     /// A kind of call.
+    #[non_exhaustive]
     Collective {
         Broadcast = "Broadcast",
         Reduce = "Reduce",

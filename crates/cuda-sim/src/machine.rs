@@ -93,7 +93,7 @@ impl Machine {
         from.nvlinks().any(|peer| match peer {
             NvPeer::Gpu(id) => to.bus_id == id.into(),
             NvPeer::Switch => to.nvlinks().any(|peer| peer == NvPeer::Switch),
-            NvPeer::Cpu => false,
+            _ => false,
         })
     }
 

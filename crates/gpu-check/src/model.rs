@@ -129,7 +129,7 @@ impl Case {
             AllToAll => inputs.iter().flat_map(|input| own(input)).collect(),
             AllReduce | Reduce => reduced.to_vec(),
             ReduceScatter => own(reduced),
-            SendRecv => unreachable!("a case is a collective"),
+            other => unreachable!("no case is of {other}"),
         })
     }
 

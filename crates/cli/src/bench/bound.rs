@@ -75,6 +75,7 @@ fn crossing(case: Case, here: &[u32], hosts: usize, ranks: u32) -> f64 {
         SendRecv => {
             here.iter().filter(|&rank| !here.contains(&((rank + 1) % ranks))).count() as f64
         }
+        other => unreachable!("{other} is not handled here"),
     }
 }
 

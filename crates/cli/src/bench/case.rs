@@ -107,6 +107,7 @@ impl Case {
             AllReduce => 2.0 * others,
             AllGather | ReduceScatter | AllToAll | Gather | Scatter => others,
             Broadcast | Reduce | SendRecv => 1.0,
+            other => unreachable!("{other} is not handled here"),
         }
     }
 }
@@ -122,6 +123,7 @@ pub(super) fn collective_name(collective: Collective) -> &'static str {
         Gather => "gather",
         Scatter => "scatter",
         SendRecv => "sendrecv",
+        other => unreachable!("{other} is not handled here"),
     }
 }
 

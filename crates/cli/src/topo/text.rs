@@ -1,6 +1,6 @@
 //! The tree and the path matrices, for a terminal.
 
-use ferrule_topo::{Arch, Cpu, Gpu, Machine, NvPeer, P2p, Path, PathKind, Pci, Port, Topology};
+use ferrule_topo::{Arch, Cpu, Gpu, Machine, NvPeer, P2p, Path, Pci, Port, Topology};
 
 use super::{counted, printable, rate, source::Study};
 
@@ -47,7 +47,7 @@ pub(super) fn report(Study { title, machine, topology, .. }: &Study) -> String {
     matrix("GB/s to", &net_labels, &|gpu, net| Some(topology.gpu_to_net(gpu, net)));
     if !kinds.is_empty() {
         lines.push(String::new());
-        lines.extend(kinds.into_iter().map(|kind| format!("{kind}  {}", meaning(kind))));
+        lines.extend(kinds.into_iter().map(|kind| format!("{kind}  {}", kind.meaning())));
     }
 
     let notes: Vec<String> = machine.notes.iter().cloned().chain(driver_notes(topology)).collect();
@@ -58,23 +58,6 @@ pub(super) fn report(Study { title, machine, topology, .. }: &Study) -> String {
 
 fn row(label: &str, cells: impl Iterator<Item = String>) -> String {
     cells.fold(format!("{label:<8}"), |row, cell| format!("{row} {cell:<10}"))
-}
-
-fn meaning(kind: PathKind) -> &'static str {
-    match kind {
-        PathKind::Loc => "the same GPU",
-        PathKind::Nvl => "NVLink, direct or through NVSwitches",
-        PathKind::Nvb => "two NVLinks, relayed by a GPU",
-        PathKind::C2c => "chip to chip, between a GPU and its CPU",
-        PathKind::Pix => "one PCIe switch",
-        PathKind::Pxb => "several PCIe switches",
-        PathKind::P2c => "chip to chip to the CPU, then PCIe",
-        PathKind::Pxn => "NVLink to the GPU that is next to the port",
-        PathKind::Phb => "PCIe through a CPU",
-        PathKind::Sys => "across the link between NUMA nodes",
-        PathKind::Net => "through the network, which is faster than the path shown",
-        PathKind::Dis => "no path",
-    }
 }
 
 fn driver_notes(topology: &Topology) -> impl Iterator<Item = String> {
@@ -145,6 +128,7 @@ fn describe_gpu(machine: &Machine, gpu: &Gpu) -> String {
             NvPeer::Gpu(bus_id) => (machine.gpus())
                 .find(|(_, pci, other)| pci.bus_id == bus_id && other.rank != gpu.rank)
                 .map(|(_, pci, other)| (other.rank.unwrap_or(0), format!("GPU {}", ranks(pci)))),
+            _ => None,
         };
         let times = if link.count > 1 { format!(" ×{}", link.count) } else { String::new() };
         peers.extend(peer.map(|(order, name)| (order, name + &times)));

@@ -43,6 +43,7 @@ pub enum Status {
 }
 
 /// Reads the settings afresh, as making a communicator does, and sets logging up by them.
+#[doc(hidden)] // For the C API and the command: `Settings` may change in any release.
 pub fn load_settings() -> crate::Result<ferrule_base::settings::Settings> {
     crate::Config::default().settings()
 }

@@ -200,6 +200,7 @@ fn nvlink_remote_type(device: Device, link: u32, kind: Out<u32>) -> Result {
         NvPeer::Gpu(_) => 0,
         NvPeer::Cpu => 1,
         NvPeer::Switch => 2,
+        _ => 0xff,
     })?)
 }
 
@@ -207,7 +208,7 @@ fn nvlink_remote(device: Device, link: u32, info: Out<PciInfo>) -> Result {
     Ok(info.set(PciInfo::new(match device.nvlink(link)? {
         NvPeer::Gpu(id) => id.into(),
         // As a virtual machine shows them.
-        NvPeer::Cpu | NvPeer::Switch => BusId { domain: u32::MAX, bus: 0xff, device: 0xff },
+        _ => BusId { domain: u32::MAX, bus: 0xff, device: 0xff },
     }))?)
 }
 

@@ -177,6 +177,7 @@ pub(crate) fn run_and_compare(
                     AllToAll => input(at / bytes, rank * bytes + at % bytes),
                     Scatter => input(root.index(), rank * bytes + at),
                     Broadcast | SendRecv => input(root.index(), at),
+                    other => unreachable!("{other} is not handled here"),
                 };
             }
         }

@@ -49,6 +49,7 @@ fn for_level<V: Vectors>(data: DataType, op: OpKind, scaling: Scaling) -> (Kerne
         DataType::Bfloat16 => for_format::<V, Bfloat16, Bfloat16>(op, scaling),
         DataType::Float8E4M3 => for_format::<V, E4M3, E4M3>(op, scaling),
         DataType::Float8E5M2 => for_format::<V, E5M2, E5M2>(op, scaling),
+        other => unreachable!("{other} is not handled here"),
     }
 }
 
@@ -63,6 +64,7 @@ fn for_format<V: Vectors, F: Format, Wrapping: Format>(
         OpKind::Prod => V::reduce::<Wrapping, Product>,
         OpKind::Max => V::reduce::<F, Greatest>,
         OpKind::Min => V::reduce::<F, Least>,
+        other => unreachable!("{other} is not handled here"),
     };
     let scaled = match scaling {
         Scaling::None => plain,

@@ -92,7 +92,7 @@ impl Scaling {
             OpKind::PreMulSum => Self::Pre(format::widen_bits(data, scalar_bits)),
             OpKind::Avg if data.is_float() => Self::Pre(format::reciprocal_bits(data, ranks)),
             OpKind::Avg => Self::Post(ranks),
-            OpKind::Sum | OpKind::Prod | OpKind::Max | OpKind::Min => Self::None,
+            _ => Self::None,
         }
     }
 

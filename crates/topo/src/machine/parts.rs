@@ -257,6 +257,7 @@ pub struct NvLink {
 
 /// The far end of an NVLink.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum NvPeer {
     /// Another GPU.
     Gpu(BusId),

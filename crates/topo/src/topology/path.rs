@@ -5,6 +5,7 @@ use crate::Error;
 
 /// How far apart two devices are, best first, by NCCL's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum PathKind {
     /// The same device.
     Loc,
@@ -34,15 +35,33 @@ pub enum PathKind {
 
 impl PathKind {
     /// Every kind, best first.
-    pub const ALL: [Self; 12] = {
+    pub const ALL: &[Self] = {
         use PathKind::*;
-        [Loc, Nvl, Nvb, C2c, Pix, Pxb, P2c, Pxn, Phb, Sys, Net, Dis]
+        &[Loc, Nvl, Nvb, C2c, Pix, Pxb, P2c, Pxn, Phb, Sys, Net, Dis]
     };
 
     /// The name in capitals, such as `NVL`.
     pub fn name(self) -> &'static str {
         ["LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS", "NET", "DIS"]
             [self as usize]
+    }
+
+    /// What the name stands for, in a few words.
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Self::Loc => "the same GPU",
+            Self::Nvl => "NVLink, direct or through NVSwitches",
+            Self::Nvb => "two NVLinks, relayed by a GPU",
+            Self::C2c => "chip to chip, between a GPU and its CPU",
+            Self::Pix => "one PCIe switch",
+            Self::Pxb => "several PCIe switches",
+            Self::P2c => "chip to chip to the CPU, then PCIe",
+            Self::Pxn => "NVLink to the GPU that is next to the port",
+            Self::Phb => "PCIe through a CPU",
+            Self::Sys => "across the link between NUMA nodes",
+            Self::Net => "through the network, which is faster than the path shown",
+            Self::Dis => "no path",
+        }
     }
 
     /// Reads a value of `NCCL_P2P_LEVEL` or `NCCL_NET_GDR_LEVEL`: a name up to `SYS`, or one of
@@ -66,7 +85,7 @@ impl FromStr for PathKind {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let found =
-            Self::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(text.trim()));
+            Self::ALL.iter().copied().find(|kind| kind.name().eq_ignore_ascii_case(text.trim()));
         found.ok_or_else(|| Error::Invalid(format!("{text:.40?} is not a kind of path")))
     }
 }

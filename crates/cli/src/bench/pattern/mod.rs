@@ -39,6 +39,7 @@ impl Pattern {
             (OpKind::Prod, _) => 4,
             (OpKind::Sum | OpKind::PreMulSum, Some(bits)) => 1 << (bits - 1).min(20),
             (OpKind::Avg, Some(bits)) => 1 << (bits / 3),
+            (other, _) => unreachable!("{other} is not handled here"),
         };
         Self { case, ranks, seed: mix(seed), live: live.min(ranks) }
     }
@@ -73,6 +74,7 @@ impl Pattern {
             Collective::Scatter => copy_of(root, rank),
             Collective::AllToAll => copy_of(block, rank),
             Collective::SendRecv => copy_of((rank + self.ranks - 1) % self.ranks, 0),
+            other => unreachable!("{other} is not handled here"),
         }
     }
 
@@ -133,6 +135,7 @@ impl Pattern {
             OpKind::Min => inputs.fold(i128::MAX, i128::min),
             OpKind::Avg => value(inputs.sum::<i128>() as u64) / i128::from(self.ranks),
             OpKind::PreMulSum => inputs.zip(0..).map(scale).fold(0, i128::wrapping_add),
+            other => unreachable!("{other} is not handled here"),
         };
         result as u64
     }
@@ -156,6 +159,7 @@ impl Pattern {
             (OpKind::Max, None) => -2.0 * limit as f64,
             (OpKind::Min, None) => 2.0 * limit as f64,
             (OpKind::Max | OpKind::Min, _) => sign * up_to(limit),
+            (other, _) => unreachable!("{other} is not handled here"),
         }
     }
 
@@ -168,6 +172,7 @@ impl Pattern {
             OpKind::Min => inputs.fold(f64::MAX, f64::min),
             OpKind::Avg => inputs.sum::<f64>() / f64::from(self.ranks),
             OpKind::PreMulSum => inputs.zip(0..).map(|(x, rank)| x * float_scalar(rank)).sum(),
+            other => unreachable!("{other} is not handled here"),
         }
     }
 }

@@ -60,6 +60,7 @@ impl Call {
             AllToAll => Ok(from_all(member).concat()),
             AllReduce | Reduce => reduced(0, member),
             ReduceScatter => reduced(member, member),
+            other => unreachable!("{other} is not handled here"),
         };
         match self.step.collective {
             // Whatever bits the first rank got, all must have them.

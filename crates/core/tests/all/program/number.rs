@@ -111,6 +111,7 @@ impl Reduction {
             OpKind::PreMulSum => {
                 inputs.iter().zip(&self.scalars).map(|(x, y)| value(x.wrapping_mul(*y))).sum()
             }
+            other => unreachable!("{other} is not handled here"),
         }
     }
 
