@@ -177,7 +177,9 @@ pub struct Refill {
     pub empty: (*const u8, *mut u8),
     /// The second's. Its sink may be the first's source.
     pub fill: (*const u8, *mut u8),
-    /// The length of all four.
+    /// A third copy, which fills the time that the first spends waiting for another core's lines.
+    pub beside: Option<(*const u8, *mut u8)>,
+    /// The length of each.
     pub bytes: usize,
     /// Whether the first sink is written past the caches, and fenced.
     pub streams: bool,
@@ -186,7 +188,7 @@ pub struct Refill {
 }
 
 impl Refill {
-    /// Makes both copies.
+    /// Makes the copies.
     ///
     /// # Safety
     ///
@@ -214,7 +216,8 @@ impl Refill {
 /// The body of [`Vectors::refill`].
 #[inline(always)]
 pub(super) unsafe fn refill<V: Vectors>(refill: &Refill) {
-    let Refill { empty: (old, output), fill: (input, new), bytes, streams, is_cold } = *refill;
+    let Refill { empty: (old, output), fill: (input, new), beside, bytes, streams, is_cold } =
+        *refill;
     let Range { start: head, end: tail } = whole_groups(output, bytes);
     // SAFETY: the three ranges make up the caller's, and each part of `old` is read before that of
     // `new` is written.
@@ -222,10 +225,16 @@ pub(super) unsafe fn refill<V: Vectors>(refill: &Refill) {
         for (at, bytes) in [(0, head), (tail, bytes - tail)] {
             ptr::copy_nonoverlapping(old.add(at), output.add(at), bytes);
             ptr::copy_nonoverlapping(input.add(at), new.add(at), bytes);
+            if let Some((from, to)) = beside {
+                ptr::copy_nonoverlapping(from.add(at), to.add(at), bytes);
+            }
         }
         for at in (head..tail).step_by(GROUP) {
             copy_group::<V>(old.add(at), output.add(at), streams, is_cold);
             copy_group::<V>(input.add(at), new.add(at), false, is_cold);
+            if let Some((from, to)) = beside {
+                copy_group::<V>(from.add(at), to.add(at), false, is_cold);
+            }
         }
     }
     if streams {

@@ -247,23 +247,28 @@ fn long_copies_reach_every_sink_and_nothing_else() {
 }
 
 #[test]
-fn a_refill_makes_both_copies_at_every_level_and_writes_nothing_else() {
+fn a_refill_makes_its_copies_at_every_level_and_writes_nothing_else() {
     const ROOM: usize = 1024;
     let mut random = Random(3);
-    let before = Vec::from_iter((0..4 * ROOM).map(|_| random.below(256) as u8));
+    let before = Vec::from_iter((0..6 * ROOM).map(|_| random.below(256) as u8));
     for level in Level::available().flat_map(|level| [level; 300]) {
         let (bytes, streams) = (random.below(ROOM - 64), random.below(2) == 0);
-        let [old, output, input, other] =
-            [0, 1, 2, 3].map(|buffer| buffer * ROOM + random.below(64));
+        let [old, output, input, other, own, kept] =
+            [0, 1, 2, 3, 4, 5].map(|buffer| buffer * ROOM + random.below(64));
         let new = [old, other][random.below(2)];
         let (mut memory, mut expected) = (before.clone(), before.clone());
         expected.copy_within(old..old + bytes, output);
         expected.copy_within(input..input + bytes, new);
+        let has_third = random.below(2) == 0;
+        if has_third {
+            expected.copy_within(own..own + bytes, kept);
+        }
         let start = memory.as_mut_ptr();
         let at = |offset| start.wrapping_add(offset);
         let refill = Refill {
             empty: (at(old), at(output)),
             fill: (at(input), at(new)),
+            beside: has_third.then(|| (at(own).cast_const(), at(kept))),
             bytes,
             streams,
             is_cold: random.below(2) == 0,

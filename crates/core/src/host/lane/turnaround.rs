@@ -1,11 +1,12 @@
 //! Running a round's last step and the next round's first in one sweep.
 //!
 //! Where one receives from a peer and the other sends to it, both use the same spare. Refilling each
-//! of its lines as it is emptied overlaps the two steps' cache misses.
+//! of its lines as it is emptied overlaps the two steps' cache misses. A copy of the rank's own
+//! share that follows them runs in the shadow of those misses.
 
 use super::{Lane, Position, Workspace};
 use crate::host::ports::{Blamed, Fault, IN, OUT, Port};
-use ferrule_base::step::{Operand, Place};
+use ferrule_base::step::{Operand, Place, Step};
 use ferrule_kernels::host::Refill;
 use std::ptr;
 
@@ -40,12 +41,11 @@ impl Lane {
         let ([Operand { place: Place::Input, .. }], [to]) = (send.sources, send.sinks) else {
             return None;
         };
-        let is_plain = |at: &Position<'_>| at.step.span == 1 && !self.scales(at);
         if from != to
             || to.place != Place::Peer
             || send.bytes != at.bytes
-            || !is_plain(at)
-            || !is_plain(&send)
+            || !self.is_plain(at)
+            || !self.is_plain(&send)
         {
             return None;
         }
@@ -56,6 +56,31 @@ impl Lane {
             && port.link.reserve(send.bytes) == Ok(true)
             && !next.lends_to(port, &send, next.loan(&send, workspace));
         is_ready.then_some(Turnaround { next, send, port: number })
+    }
+
+    /// The step after `send`, with its two addresses, if it copies this rank's own share within the
+    /// caches. Two streams to memory in one sweep gain nothing.
+    fn own_copy<'a>(
+        &self,
+        send: &Position<'a>,
+        workspace: &mut Workspace,
+    ) -> Option<(&'a Step, usize, usize)> {
+        let mut next = self.clone();
+        next.move_on(send.step);
+        let at = next.position(send.program);
+        let ([from], [to]) = (at.sources, at.sinks) else { return None };
+        let suits = (from.place, to.place) == (Place::Input, Place::Output)
+            && at.bytes == send.bytes
+            && self.is_plain(&at)
+            && !self.task.streams
+            && !self.task.is_in_place;
+        suits.then(|| {
+            (at.step, next.address(&at, from, 0, workspace), next.address(&at, to, 0, workspace))
+        })
+    }
+
+    fn is_plain(&self, at: &Position<'_>) -> bool {
+        at.step.span == 1 && !self.scales(at)
     }
 }
 
@@ -76,9 +101,13 @@ impl Turnaround<'_> {
         let output = lane.address(receive, &receive.sinks[0], 0, workspace);
         let input = next.address(&send, &send.sources[0], 0, workspace);
         let slice = port.take(lane.task.stamp, bytes).map_err(|fault| (number, fault))?;
+        let own = next.own_copy(&send, workspace);
         let refill = Refill {
             empty: (slice, ptr::with_exposed_provenance_mut(output)),
             fill: (ptr::with_exposed_provenance(input), port.link.slot(bytes, lane.task.protocol)),
+            beside: own.map(|(_, from, to)| {
+                (ptr::with_exposed_provenance(from), ptr::with_exposed_provenance_mut(to))
+            }),
             bytes,
             streams: lane.task.streams,
             is_cold: lane.task.is_cold,
@@ -86,6 +115,8 @@ impl Turnaround<'_> {
         // SAFETY: as in `Lane::reduce`. The chunks are of different rounds, so do not overlap.
         unsafe { refill.run() };
         lane.close(receive, None, ports)?;
-        lane.close(&send, None, ports).map(|()| true)
+        lane.close(&send, None, ports)?;
+        own.inspect(|(step, ..)| lane.move_on(step));
+        Ok(true)
     }
 }
