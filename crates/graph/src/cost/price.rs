@@ -144,12 +144,11 @@ impl<'a> Plan<'a> {
 
     /// The size of slice for a channel that has `sliced` bytes to cut into rounds.
     fn slice_bytes(&self, sliced: f32) -> u64 {
-        let Machine { kind, inside, between, l2_bytes, slot_bytes, .. } = *self.machine;
-        let (least, most) = SHARED_MEMORY_SLICE;
+        let Machine { kind, inside, between, slot_bytes, .. } = *self.machine;
         let mut wanted = match (kind, inside.kind.max(between.kind)) {
             (RankKind::Gpu, _) => u64::from(u32::MAX),
             (RankKind::Host, LinkKind::Net) => NETWORK_SLICE,
-            (RankKind::Host, _) => (l2_bytes / SLICES_IN_L2).clamp(least, most),
+            (RankKind::Host, _) => self.shared_memory_slice(sliced),
         };
         if self.load.pipelined && self.load.hops > 1.0 {
             // Finer slices fill a pipeline sooner, and make more rounds to pay for.
@@ -164,6 +163,16 @@ impl<'a> Plan<'a> {
         }
         let slot = slot_bytes[self.method.protocol as usize];
         wanted.max(VECTOR * u64::from(self.load.span)).min(slot) / VECTOR * VECTOR
+    }
+
+    fn shared_memory_slice(&self, sliced: f32) -> u64 {
+        let Machine { l2_bytes, fullest_host, .. } = *self.machine;
+        let share = SHARED_MEMORY_ROUND / u64::from(fullest_host.next_power_of_two());
+        let mut wanted = share.min(l2_bytes / SLICES_IN_L2);
+        if !self.load.pipelined && !self.method.collective.reduces() {
+            wanted = wanted.min((sliced / COPYING_ROUNDS) as u64);
+        }
+        wanted.clamp(SHARED_MEMORY_SLICE.0, SHARED_MEMORY_SLICE.1)
     }
 
     /// What each byte of a pipeline's first slice takes to reach the last hop.

@@ -62,8 +62,14 @@ pub(super) const GPU_BLOCK_RATES: [f32; Protocol::ALL.len()] = [3.0, 3.5, 15.0];
 /// What a hop waits for each rank that shares the receiver's core, where ranks outnumber cores.
 pub(super) const YIELD: f32 = 1.5;
 /// A slice in shared memory takes this share of the second-level cache, within the range below.
-pub(super) const SLICES_IN_L2: u64 = 8;
-pub(super) const SHARED_MEMORY_SLICE: (u64, u64) = (32 << 10, 128 << 10);
+/// Lines that have left that cache reach the peer sooner than those that are still in it.
+pub(super) const SLICES_IN_L2: u64 = 2;
+pub(super) const SHARED_MEMORY_SLICE: (u64, u64) = (64 << 10, 256 << 10);
+/// A slice for each rank of the host fits in this much, which bounds the memory of a rank's links.
+pub(super) const SHARED_MEMORY_ROUND: u64 = 1 << 20;
+/// An exchange that only copies is cut into this many rounds, if its slices stay within that range:
+/// the executor runs the end of one round and the start of the next in one sweep.
+pub(super) const COPYING_ROUNDS: f32 = 4.0;
 /// A host rank's slice on a network: enough to hide its last, short packet and the wait for it.
 pub(super) const NETWORK_SLICE: u64 = 512 << 10;
 /// The share of a slice's time on the wire that delays a pipeline of host ranks at each hop. It is

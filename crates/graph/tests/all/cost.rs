@@ -28,12 +28,19 @@ fn two_host_ranks_go_from_one_shot_to_two_and_from_flags_to_whole_slices() {
     };
     let (shared, tcp) = (Machine::host(2, 1), Machine::host(2, 2));
     assert_eq!(way(shared, 8), (OneShot, LowLatency, 1, shared.slot_bytes[LowLatency as usize]));
-    assert_eq!(way(shared, 2048), (OneShot, Simple, 1, 128 << 10));
+    assert_eq!(way(shared, 2048), (OneShot, Simple, 1, 256 << 10));
     assert_eq!(
-        way(Machine { l2_bytes: 512 << 10, ..shared }, LARGE),
-        (TwoShot, Simple, 1, 64 << 10)
+        way(Machine { l2_bytes: 256 << 10, ..shared }, LARGE),
+        (TwoShot, Simple, 1, 128 << 10)
     );
+    assert_eq!(way(Machine::host(8, 1), LARGE).3, 128 << 10);
     assert_eq!(way(tcp, 8), (OneShot, Simple, 1, 512 << 10));
+}
+
+#[test]
+fn an_exchange_that_only_copies_takes_four_rounds_unless_its_slices_would_be_short() {
+    let slice = |bytes| choose(Machine::host(2, 1), AllGather, bytes).slice_bytes;
+    assert_eq!([128 << 10, 512 << 10, LARGE].map(slice), [64 << 10, 128 << 10, 256 << 10]);
 }
 
 #[test]
