@@ -73,7 +73,7 @@ pub(super) struct Planner {
     plans: Vec<(Option<Plan>, Itinerary)>,
     numbers: HashMap<(Role, Channel), u32>,
     pub programs: Vec<Program>,
-    /// From this size a buffer is not in the caches, and would only push other data out of them.
+    /// Buffers that are this large together are not in the caches, and would only push other data out.
     pub least_cold: usize,
 }
 
@@ -98,9 +98,8 @@ impl Planner {
             plans: Vec::new(),
             numbers: HashMap::new(),
             programs: Vec::new(),
-            // The inputs and outputs of two cores' ranks then fill the last level.
-            least_cold: (terms.last_level_bytes as f32 / 4.0 / terms.ranks_per_core.max(1.0))
-                as usize,
+            // Up to here enough of them stays cached to beat writing all of the output to memory.
+            least_cold: 2 * terms.cache_bytes as usize,
         })
     }
 

@@ -63,6 +63,9 @@ impl Stage {
         let reads_output = is_in_place
             && (call.signature.reduction.is_some()
                 || call.signature.collective == Collective::AllToAll);
+        // A rank with no input reads as much from its slots.
+        let read = call.input.bytes.max(call.signature.bytes as usize);
+        let is_cold = read + call.output.bytes >= planner.least_cold;
         let task = Task {
             fingerprint,
             stamp: if call.route == Route::Collective {
@@ -79,8 +82,8 @@ impl Stage {
             // Schedules do not provide for an all-to-all in place, but copying makes it safe.
             lends: !(is_in_place && call.signature.collective == Collective::AllToAll),
             queue,
-            streams: !reads_output && call.output.bytes >= planner.least_cold,
-            is_cold: call.input.bytes.max(call.output.bytes) >= planner.least_cold,
+            streams: is_cold && !reads_output,
+            is_cold,
         };
         self.add_part(&task, &plan.first, planner, ports);
         for channel in 1..plan.choice.channels {

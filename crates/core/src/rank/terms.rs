@@ -45,7 +45,8 @@ pub(super) struct Card<'a> {
     /// The cores' worth of time that the rank's cgroup grants.
     quota: Option<f64>,
     l2_bytes: u64,
-    last_level_bytes: u64,
+    /// The size of a last-level cache, and the CPUs that share it.
+    last_level: (u64, u32),
 }
 
 const FIXED: [&str; 3] = ["NCCL_ALGO", "NCCL_PROTO", "FERRULE_DETERMINISTIC"];
@@ -81,7 +82,10 @@ impl<'a> Card<'a> {
             cpus: &cpus,
             quota: cpu.quota,
             l2_bytes: cpu.l2_bytes.unwrap_or(512 << 10) as u64,
-            last_level_bytes: cpu.last_level_bytes.unwrap_or(32 << 20) as u64,
+            last_level: (
+                cpu.last_level_bytes.unwrap_or(32 << 20) as u64,
+                cpu.last_level_cpus.map_or(u32::MAX, |cpus| cpus as u32),
+            ),
         };
         postcard::to_stdvec(&card).expect("a vector takes any card")
     }
@@ -89,6 +93,13 @@ impl<'a> Card<'a> {
     fn may_share_core(&self, other: &Self) -> bool {
         let overlap = || self.cpus.iter().zip(other.cpus).any(|(own, theirs)| own & theirs != 0);
         self.kernel == other.kernel && (self.cpus.is_empty() || overlap())
+    }
+
+    /// Ranks are taken to fill one cache's CPUs before the next, as launchers place them.
+    fn cache_share(&self, cards: &[Self], ranks_per_core: f32) -> u64 {
+        let (bytes, cpus) = self.last_level;
+        let neighbours = cards.iter().filter(|card| card.kernel == self.kernel).count() as f32;
+        (bytes as f32 / neighbours.min(cpus as f32 * ranks_per_core.max(1.0))) as u64
     }
 
     /// The choice on a `card`, unless that is unreadable.
@@ -123,8 +134,8 @@ pub(crate) struct Terms {
     pub ranks_per_core: f32,
     /// For each rank, whether it may run on a core of this one's.
     pub rivals: Vec<bool>,
-    /// The smallest last-level cache.
-    pub last_level_bytes: u64,
+    /// This rank's share of its last-level cache.
+    pub cache_bytes: u64,
     /// The network, for host ranks.
     pub rails: Rails,
     /// The fewest hosts for a CollNet, if any rank asks for one.
@@ -184,6 +195,7 @@ impl Terms {
         let shared_memory = !cards.iter().any(|card| card.shm_disable);
         let is_roomy = cards.len() <= FEW_RANKS && (!shared_memory || numbers.len() == cards.len());
         let usual_slot = if is_roomy { 2 * SLOT_BYTES } else { SLOT_BYTES };
+        let ranks_per_core = ranks_per_core(&cards);
         let mut terms = Self {
             tuner: None,
             rank: mailbox.rank(),
@@ -199,14 +211,10 @@ impl Terms {
             },
             hosts,
             buffer_bytes,
-            ranks_per_core: ranks_per_core(&cards),
+            ranks_per_core,
             rivals: cards.iter().map(|card| card.may_share_core(own)).collect(),
             l2_bytes: cards.iter().map(|card| card.l2_bytes).min().unwrap_or_default(),
-            last_level_bytes: cards
-                .iter()
-                .map(|card| card.last_level_bytes)
-                .min()
-                .unwrap_or_default(),
+            cache_bytes: own.cache_share(&cards, ranks_per_core),
             channels: ChannelLimits {
                 min: least(|card| card.min_channels, 1),
                 max: least(|card| card.max_channels, Channel::LIMIT),
@@ -285,6 +293,17 @@ fn ranks_per_core(cards: &[Card]) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_cache_is_shared_among_the_ranks_that_its_cpus_can_run() {
+        let share = |kernels: &[u64], ranks_per_core| {
+            let card = |&kernel| Card { kernel, last_level: (32, 4), ..Card::default() };
+            let cards = Vec::from_iter(kernels.iter().map(card));
+            cards[0].cache_share(&cards, ranks_per_core)
+        };
+        assert_eq!(share(&[0, 0, 1, 1], 0.5), 16);
+        assert_eq!([0.25, 2.0].map(|crowding| share(&[0; 16], crowding)), [8, 4]);
+    }
 
     #[test]
     fn crowding_follows_the_cores_and_the_quota_of_the_fullest_machine() {

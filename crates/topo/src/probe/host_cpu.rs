@@ -21,6 +21,8 @@ pub struct HostCpu {
     pub l2_bytes: Option<usize>,
     /// The size of one cache of the last level.
     pub last_level_bytes: Option<usize>,
+    /// How many logical CPUs share that cache.
+    pub last_level_cpus: Option<usize>,
 }
 
 impl HostCpu {
@@ -38,10 +40,12 @@ impl HostCpu {
         let allowed = field(&own("status"), "Cpus_allowed_list").map(cpu_list).unwrap_or_default();
         let first = allowed.first().unwrap_or(&0);
         let caches = caches(&root.join(format!("sys/devices/system/cpu/cpu{first}/cache")));
+        let last = caches.iter().max_by_key(|cache| (cache.level, cache.bytes));
         Self {
             quota: quota(&root.join("sys/fs/cgroup"), &own("cgroup")),
-            l2_bytes: caches.iter().find(|&&(level, _)| level == 2).map(|&(_, bytes)| bytes),
-            last_level_bytes: caches.iter().max().map(|&(_, bytes)| bytes),
+            l2_bytes: caches.iter().find(|cache| cache.level == 2).map(|cache| cache.bytes),
+            last_level_bytes: last.map(|cache| cache.bytes),
+            last_level_cpus: last.and_then(|cache| cache.cpus),
             allowed,
         }
     }
@@ -65,8 +69,14 @@ fn cpu_list(text: &str) -> Vec<u32> {
     text.split(',').filter_map(range).flatten().map(u32::from).collect()
 }
 
-/// The level and size of each cache that holds data.
-fn caches(folder: &Path) -> Vec<(u32, usize)> {
+struct Cache {
+    level: u32,
+    bytes: usize,
+    cpus: Option<usize>,
+}
+
+/// The caches that hold data.
+fn caches(folder: &Path) -> Vec<Cache> {
     let cache = |name: &String| {
         let read = |file| read(folder.join(name).join(file));
         read("type").filter(|kind| kind != "Instruction")?;
@@ -74,7 +84,9 @@ fn caches(folder: &Path) -> Vec<(u32, usize)> {
         let shift = [('K', 10), ('M', 20)].into_iter().find(|&(unit, _)| size.ends_with(unit));
         let count: usize = size.trim_end_matches(['K', 'M']).parse().ok()?;
         let bytes = count.checked_mul(1 << shift.map_or(0, |(_, shift)| shift))?;
-        Some((read("level")?.parse().ok()?, bytes)).filter(|_| bytes > 0)
+        let cpus = read("shared_cpu_list").map(|list| cpu_list(&list).len());
+        let (level, cpus) = (read("level")?.parse().ok()?, cpus.filter(|&cpus| cpus > 0));
+        (bytes > 0).then_some(Cache { level, bytes, cpus })
     };
     names(folder).iter().filter_map(cache).collect()
 }

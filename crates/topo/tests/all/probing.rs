@@ -221,6 +221,9 @@ fn usable_cores_are_the_fewer_of_affinity_and_quota() {
     let cpu = HostCpu::probe_at(root.0.path());
     assert_eq!((cpu.cores(), &cpu.allowed[..]), (5, &[2, 3, 4, 5, 8][..]));
     assert_eq!((cpu.l2_bytes, cpu.last_level_bytes), (Some(2 << 20), Some(105 << 20)));
+    assert_eq!(cpu.last_level_cpus, None);
+    root.write("sys/devices/system/cpu/cpu2/cache/index2/shared_cpu_list", "0-7,64-71\n");
+    assert_eq!(HostCpu::probe_at(root.0.path()).last_level_cpus, Some(16));
 
     root.write("proc/self/cgroup", "0::/job/task");
     root.write("sys/fs/cgroup/job/task/cpu.max", "max 100000");
