@@ -252,12 +252,7 @@ unsafe fn copy_group<V: Vectors>(from: *const u8, to: *mut u8, streams: bool, is
     let mut group = MaybeUninit::<[u8; GROUP]>::uninit();
     // SAFETY: the caller vouches for a group at either address, and aligns one that streams.
     unsafe {
-        for vector in 0..GROUP / V::BYTES {
-            V::store(
-                from.add(vector * V::BYTES),
-                group.as_mut_ptr().cast::<u8>().add(vector * V::BYTES),
-            );
-        }
+        write::<V, [u8; GROUP]>(from.cast(), group.as_mut_ptr().cast(), false);
         write::<V, _>(group.as_ptr(), to, streams);
     }
 }
