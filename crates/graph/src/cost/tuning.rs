@@ -62,7 +62,7 @@ pub(super) const GPU_BLOCK_RATES: [f32; Protocol::ALL.len()] = [3.0, 3.5, 15.0];
 /// What a hop waits for each rank that shares the receiver's core, where ranks outnumber cores.
 pub(super) const YIELD: f32 = 1.5;
 /// A slice in shared memory takes this share of the second-level cache, within the range below.
-/// Lines that have left that cache reach the peer sooner than those that are still in it.
+/// On Zen 3, an eighth takes 5 to 15% longer from 1 MiB.
 pub(super) const SLICES_IN_L2: u64 = 2;
 pub(super) const SHARED_MEMORY_SLICE: (u64, u64) = (64 << 10, 256 << 10);
 /// A slice for each rank of the host fits in this much, which bounds the memory of a rank's links.
